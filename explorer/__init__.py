@@ -1,0 +1,76 @@
+"""Plan how to shard a PyTorch model over a GPU cluster, then run that plan.
+
+Names load on first use, so a machine that only replays plans needs nothing but torch.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError
+from explorer.version import __version__
+
+if TYPE_CHECKING:
+    from explorer.capture.hf import capture_hf
+    from explorer.capture.trace import capture
+    from explorer.graph import Graph
+    from explorer.hardware import GPU, Cluster
+    from explorer.plan.file import load
+    from explorer.plan.plan import Plan
+    from explorer.runtime.replay import Run, run_on_gpus
+    from explorer.solver.custom import register_op
+    from explorer.solver.solve import solve
+    from explorer.views.widget import explore
+
+_HOMES = {
+    "GPU": "hardware",
+    "Cluster": "hardware",
+    "Graph": "graph",
+    "Plan": "plan.plan",
+    "Run": "runtime.replay",
+    "capture": "capture.trace",
+    "capture_hf": "capture.hf",
+    "explore": "views.widget",
+    "load": "plan.file",
+    "register_op": "solver.custom",
+    "run_on_gpus": "runtime.replay",
+    "solve": "solver.solve",
+}
+
+__all__ = [
+    "GPU",
+    "Cluster",
+    "ExplorerError",
+    "ExplorerWarning",
+    "Graph",
+    "InfeasibleError",
+    "Plan",
+    "Run",
+    "__version__",
+    "capture",
+    "capture_hf",
+    "explore",
+    "load",
+    "register_op",
+    "run_on_gpus",
+    "solve",
+]
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'explorer' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"explorer.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the folder `explorer.capture` would otherwise hide the function `explorer.capture`.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,77 @@
+"""`capture_hf`: the graph of a transformers model, from its config alone."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from explorer.capture.hf_config import load_config
+from explorer.capture.hf_tasks import build_model, example_inputs, task_of
+from explorer.capture.trace import capture
+from explorer.errors import ExplorerError, ExplorerWarning, positive_int
+from explorer.graph import Graph
+from explorer.graph.dtypes import parse_dtype
+
+
+def capture_hf(
+    source: Any,
+    *,
+    batch_size: int,
+    seq_len: int | None = None,
+    param_dtype: torch.dtype | str | None = None,
+    compute_dtype: torch.dtype | str | None = None,
+    training: bool = True,
+    padded: bool = False,
+    trust_remote_code: bool = False,
+) -> Graph:
+    """The graph of a transformers model with its task's head, inputs and loss. No weights are loaded.
+
+    Args:
+        source: A hub name, a folder, a config.json, a transformers config, or a built-in shape: "llama3-8b",
+            "llama3-70b" or "llama3-405b".
+        batch_size: The batch of one micro-step, over all ranks.
+        param_dtype: How weights are stored. By default float32 for training, else what the config says.
+        compute_dtype: Mixed precision as in FSDP2.
+        padded: Add an attention mask to the inputs.
+        trust_remote_code: Run the model's own Python code, where it has some.
+    """
+    batch_size = positive_int("batch_size", batch_size)
+    seq_len = None if seq_len is None else positive_int("seq_len", seq_len)
+    name, config = load_config(source, trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise ExplorerError(
+            f"{name} is quantized, and quantized weights can't be sharded or priced. Use its unquantized original."
+        )
+    stored = None if training else getattr(config, "dtype", None)
+    dtype = parse_dtype("param_dtype", param_dtype or stored or torch.float32)
+    _keep_every_layer(config, training)
+    task = task_of(config)
+    try:
+        with torch.device("meta"):
+            model = build_model(config, task, dtype, trust_remote_code).train(training)
+        _compute_buffers(model)
+    except Exception as error:
+        raise ExplorerError(f"transformers can't build {name}: {error}\n  Check the sizes in its config.") from error
+    inputs = example_inputs(model, task, batch_size, seq_len, padded, training)
+    graph = capture(model, (), inputs, compute_dtype=compute_dtype, training=training)
+    graph.name = name
+    return graph
+
+
+def _keep_every_layer(config: Any, training: bool) -> None:
+    for field, value in list(vars(config).items()):
+        if field.endswith("layerdrop") and value and training:
+            setattr(config, field, 0.0)
+            warnings.warn(f"{field}={value} is taken as 0: the plan is for a step that runs every layer.",
+                          ExplorerWarning, stacklevel=3)
+
+
+def _compute_buffers(model: Any) -> None:
+    """Rotary frequencies and position ids are not weights: a replay needs their real values."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+        if module._buffers:
+            module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()

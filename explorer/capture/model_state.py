@@ -1,0 +1,81 @@
+"""Lending a model to the trace, and giving it back as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from explorer.capture.provenance import Provenance
+from explorer.errors import ExplorerError
+
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
+
+
+def check_model(model: Any) -> nn.Module:
+    """The plain one-device module to trace."""
+    if not isinstance(model, nn.Module):
+        raise ExplorerError(
+            f"capture() takes a torch.nn.Module, not {type(model).__name__}. "
+            "Wrap a function in a module, or use capture_hf() for a model's name or config."
+        )
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    for path, module in model.named_modules():
+        where = repr(path) if path else "the model"
+        kinds = type(module).__mro__
+        if wrapper := _WRAPPERS.intersection(kind.__name__ for kind in kinds):
+            raise ExplorerError(
+                f"{where} is already wrapped ({min(wrapper)}). Capture the one-device model: "
+                "pass `model.module`, or call capture() before wrapping or sharding."
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ExplorerError(f"{where} is TorchScript, which can't be traced. Capture the Python module.")
+        if any(kind.__module__.startswith(("torch.ao.nn.quantized", "bitsandbytes")) for kind in kinds):
+            raise _quantized(where)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ExplorerError(f"{name!r} is lazy and has no shape yet. Call the model once, then capture it.")
+        if hasattr(parameter, "device_mesh"):
+            raise ExplorerError(f"{name!r} is already sharded (a DTensor). Call capture() before sharding the model.")
+        narrow = parameter.dtype.itemsize < 2 or hasattr(parameter, "__tensor_flatten__")
+        if narrow or not (parameter.is_floating_point() or parameter.is_complex()):
+            raise _quantized(repr(name))
+    return model
+
+
+def _quantized(where: str) -> ExplorerError:
+    return ExplorerError(
+        f"{where} is quantized, and quantized weights can't be sharded or priced. "
+        "Load the model in bfloat16 or float32, and capture that."
+    )
+
+
+@contextmanager
+def lent(model: nn.Module, fakes: dict[int, torch.Tensor], provenance: Provenance) -> Iterator[None]:
+    """Inside, the model holds `fakes` (by the real tensor's id) and reports which module is running."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    containers = [
+        (item, copy.copy(item))
+        for _, attributes in saved
+        for item in attributes.values()
+        if isinstance(item, list | dict | set)
+    ]
+    try:
+        for path, module in model.named_modules():
+            tables: list[Any] = [module._parameters, module._buffers]
+            for table in tables:
+                table.update({name: fakes[id(tensor)] for name, tensor in table.items() if id(tensor) in fakes})
+            module._compiled_call_impl = None
+            module.register_forward_pre_hook(lambda *_, path=path: provenance.modules.append(path), prepend=True)
+            module.register_forward_hook(lambda *_: provenance.modules.__delitem__(-1))
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)

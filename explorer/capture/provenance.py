@@ -1,0 +1,67 @@
+"""Where an op came from: its phase, module and source line, and the forward op that a backward op mirrors."""
+
+import bisect
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+from typing import Literal, NamedTuple
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_CAPTURE = os.path.dirname(__file__) + os.sep
+_ENTRY = _CAPTURE + "trace.py"
+_LAYERS = _TORCH + os.path.join("nn", "modules")
+_CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
+
+
+class Place(NamedTuple):
+    phase: Literal["forward", "backward"]
+    module: str
+    source: str
+    origin: int | None
+
+
+def user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost line of the model's own code, or of a torch.nn layer where the model is nothing else."""
+    layer = ""
+    for frame, line in frames:
+        path = frame.f_code.co_filename
+        if path == _ENTRY:
+            break
+        if not path.startswith((_TORCH, _CAPTURE, _CONTEXTLIB)):
+            return f"{os.path.basename(path)}:{line}"
+        if not layer and path.startswith(_LAYERS):
+            layer = f"{os.path.basename(path)}:{line}"
+    return layer
+
+
+def _stack() -> Iterable[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self.modules = [""]
+        self.backward = False
+        # Autograd numbers its nodes as the forward makes them. These hold the first op recorded under each number.
+        self._numbers: list[int] = []
+        self._places: list[Place] = []
+
+    def locate(self, node_id: int) -> Place:
+        """The place of the op that is running now."""
+        if self.backward:
+            running = torch._C._current_autograd_node()
+            index = -1 if running is None else bisect.bisect_right(self._numbers, running._sequence_nr()) - 1
+            return self._places[index]
+        place = Place("forward", self.modules[-1], user_line(_stack()), None)
+        number = torch._C._autograd._get_sequence_nr() - 1
+        if not self._numbers or self._numbers[-1] != number:
+            self._numbers.append(number)
+            self._places.append(place._replace(phase="backward", origin=node_id))
+        return place

@@ -1,0 +1,209 @@
+"""A dispatch mode that writes each op on fake tensors straight into the graph."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from explorer.capture.aliases import Slot, describe_view
+from explorer.capture.builder import Builder, meta_of
+from explorer.capture.known import known_scalar
+from explorer.capture.rewrites import REWRITES
+from explorer.errors import ExplorerError
+from explorer.graph import Symbol, Value
+from explorer.graph.calls import tensors_of
+from explorer.graph.dtypes import dtype_name
+
+aten = torch.ops.aten
+Op = torch._ops.OpOverload
+
+# They say where a tensor lives, which the runtime decides.
+_PLACE_ARGS = {"layout", "pin_memory", "non_blocking", "generator"}
+_IRREGULAR_TWINS = {
+    aten.bernoulli_.float: aten.bernoulli.p,
+    aten.normal_.default: aten.normal_functional.default,
+    aten._index_put_impl_.default: aten.index_put.default,
+}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, builder: Builder, fake_mode: FakeTensorMode) -> None:
+        super().__init__()
+        self.builder = builder
+        self.fake_mode = fake_mode
+        self.constants: dict[int, torch.Tensor] = {}  # by node id
+        self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}  # holding the tensor keeps its id taken
+        self._outside: list[tuple[Slot, Value]] = []
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def hold(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        self._slots[id(tensor)] = tensor, Slot(value)
+        return tensor
+
+    def tensor_for(self, value: Value, order: Sequence[int] | None = None) -> torch.Tensor:
+        """A new fake tensor that holds `value`, with its dims laid out in memory in this order."""
+        strides, step = [0] * len(value.shape), 1
+        for dim in reversed(order or range(len(value.shape))):
+            strides[dim], step = step, step * max(value.shape[dim], 1)
+        with self.paused():
+            tensor = torch.empty_strided(value.shape, strides, dtype=getattr(torch, value.dtype), device="cpu")
+        return self.hold(tensor, value)
+
+    def slot(self, tensor: torch.Tensor) -> Slot:
+        if id(tensor) not in self._slots:
+            self._outside.append((self._constant(tensor), self._slots[id(tensor)][1].value))
+        return self._slots[id(tensor)][1]
+
+    def read(self, arg: Any) -> Any:
+        """`arg`, with the values that its tensors hold now."""
+        if isinstance(arg, torch.Tensor):
+            return self.slot(arg).read(self.builder)
+        if isinstance(arg, list | tuple):
+            return [self.read(item) for item in arg]
+        if isinstance(arg, dict):
+            return {key: self.read(item) for key, item in arg.items()}
+        return arg
+
+    def call(self, op: str, args: dict[str, Any], *outputs: tuple[Sequence[int], torch.dtype]) -> list[torch.Tensor]:
+        """Record one of the runtime's own ops, given the shapes and dtypes that it returns."""
+        values = self.builder.add(op, self.read(args), [(shape, dtype_name(dtype)) for shape, dtype in outputs])
+        return [self.tensor_for(value) for value in values]
+
+    def check_no_hidden_state(self) -> None:
+        for slot, first in self._outside:
+            if slot.value is not first:
+                raise ExplorerError(
+                    f"a tensor that is not a buffer or an input is updated in place near "
+                    f"{self.builder.producer[slot.value.id].source}, so the update would be lost. "
+                    "Register it with register_buffer()."
+                )
+
+    def _constant(self, tensor: torch.Tensor) -> Slot:
+        if isinstance(tensor, FakeTensor) or tensor.is_meta:
+            raise ExplorerError(
+                f"the model reads a tensor of shape {list(tensor.shape)} that has no values and is not a parameter, "
+                "a buffer or an input. Register it with register_buffer(), or pass it as an input."
+            )
+        if tensor.requires_grad:
+            raise ExplorerError(
+                f"the model reads a tensor of shape {list(tensor.shape)} that requires a gradient and is not one of "
+                "its parameters. Make it an nn.Parameter of the model, or detach it."
+            )
+        self.hold(tensor, self.builder.add("constant", {}, [meta_of(tensor)])[0])
+        self.constants[len(self.builder.nodes) - 1] = tensor
+        return self._slots[id(tensor)][1]
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:  # torch.tensor([...]) inside the model
+            return self.tensor_for(self._constant(args[0]).value)
+        if func is aten._local_scalar_dense.default:
+            return known_scalar(self.builder, self.read(args[0]), self.constants)
+        named = _by_name(func, args, kwargs)
+        if rewrite := REWRITES.get(func) or REWRITES.get(func.overloadpacket):
+            with self:
+                if (result := rewrite(self, func, named)) is not NotImplemented:
+                    return result
+        if _is_composite(func):
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func._schema.is_mutable:
+            return self._mutate(func, named)
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor | tuple | list):
+            self._record(func, named, result)
+        return result
+
+    def _record(self, func: Op, named: dict[str, Any], result: Any) -> None:
+        if func.is_view or func is aten._unsafe_view.default:
+            self._view(func.overloadpacket.__name__, func, named, result)
+            return
+        args = {key: self.read(arg) for key, arg in named.items() if key not in _PLACE_ARGS}
+        if "device" in args:
+            args["device"] = Symbol("device")
+        tensors = tensors_of(result, named)
+        for tensor, value in zip(tensors, self.builder.add(str(func), args, list(map(meta_of, tensors))), strict=True):
+            self.hold(tensor, value)
+
+    def _view(self, name: str, func: Op, named: dict[str, Any], result: Any) -> None:
+        base = self.slot(next(iter(named.values())))
+        rank = len(base.value.shape)
+        view = describe_view(name, str(func), named, rank, tuple(result.shape), dtype_name(result.dtype))
+        if view is None:
+            raise ExplorerError(
+                f"{func} depends on how a tensor lies in memory, which sharding changes. "
+                "Use reshape, permute, slicing or unfold in its place."
+            )
+        self._slots[id(result)] = result, base.viewed(self.builder, view)
+
+    def _mutate(self, func: Op, named: dict[str, Any]) -> torch.Tensor:
+        written = [arg.name for arg in func._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+        target = named[written[0]]
+        if torch.Tag.inplace_view in func.tags:
+            self._view(func.overloadpacket.__name__[:-1], func, named, func(**named))
+            return target
+        twin = _functional_twin(func)
+        if twin is None or len(written) > 1 or not isinstance(target, torch.Tensor):
+            raise ExplorerError(
+                f"{func} writes to its arguments, and has no form that returns the result instead. "
+                "Use an op that returns new tensors."
+            )
+        with self:
+            result = twin(**{arg.name: named[arg.name] for arg in twin._schema.arguments if arg.name in named})
+        if target.shape != result.shape:  # an empty `out=`
+            target.resize_(result.shape)
+            self.hold(target, self.read(result))
+        self.slot(target).write(self.builder, self.builder.cast(self.read(result), dtype_name(target.dtype)))
+        return target
+
+
+def _by_name(func: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names, defaults = _schema(func)
+    return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+@cache
+def _schema(func: Op) -> tuple[list[str], dict[str, Any]]:
+    arguments = func._schema.arguments
+    # The schema gives the default of an enum as an integer.
+    defaults = {arg.name: None if arg.name in ("dtype", "memory_format") else arg.default_value for arg in arguments}
+    if func.namespace == "aten" and any(arg.name == "dtype" and arg.default_value == 4 for arg in arguments):
+        defaults["dtype"] = torch.int64
+    return list(defaults), defaults
+
+
+@cache
+def _is_composite(func: Op) -> bool:
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has(func.name(), "CompositeImplicitAutograd") and not has(func.name(), "CPU")
+
+
+@cache
+def _functional_twin(func: Op) -> Op | None:
+    """`add` for `add_` and for `add(out=)`."""
+    if func in _IRREGULAR_TWINS:
+        return _IRREGULAR_TWINS[func]
+    name = func.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, func.namespace), name, None)
+
+    def inputs(op: Op) -> list[str]:
+        place = _PLACE_ARGS | {"dtype", "device"}
+        return [f"{arg.type} {arg.name}" for arg in op._schema.arguments if not arg.is_out and arg.name not in place]
+
+    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((twin for twin in twins if not twin._schema.is_mutable and inputs(twin) == inputs(func)), None)

@@ -1,0 +1,42 @@
+"""The errors that a user's input can cause, and the checks that many entry points share."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class ExplorerError(Exception):
+    """Something about the input is wrong. The message names the cause and the fix."""
+
+
+class InfeasibleError(ExplorerError):
+    """No plan fits the memory budget. `min_memory` is the smallest budget that solves, in bytes."""
+
+    def __init__(self, message: str, min_memory: int = 0) -> None:
+        super().__init__(message)
+        self.min_memory = min_memory
+
+
+class ExplorerWarning(UserWarning):
+    """The result is valid, but something about it may surprise."""
+
+
+def nearest(word: object, choices: Iterable[str], count: int = 3) -> str:
+    """The choices most like `word`, quoted and ready for a message."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(word).lower(), by_lower, n=count, cutoff=0)
+    return ", ".join(repr(by_lower[match]) for match in matches)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """`value` in lower case, if it is one of `choices`."""
+    if isinstance(value, str) and value.strip().lower() in choices:
+        return value.strip().lower()
+    raise ExplorerError(f"{name}={value!r} is not known. Use one of: {', '.join(map(repr, choices))}.")
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ExplorerError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+    return int(value)

@@ -1,0 +1,54 @@
+"""Turning a node back into a call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph.graph import Node, Operand, Symbol
+from explorer.graph.ops import ATTENTION, ATTENTION_BACKWARD, has_tag, torch_op
+
+
+def is_random(node: Node) -> bool:
+    if node.op in (ATTENTION, ATTENTION_BACKWARD):
+        return bool(node.args["dropout_p"])
+    return has_tag(node.op, torch.Tag.nondeterministic_seeded)
+
+
+def bind(arg: Any, tensors: Sequence[torch.Tensor], device: torch.device) -> Any:
+    """An argument as torch takes it."""
+    if isinstance(arg, Operand):
+        return tensors[arg.index]
+    if isinstance(arg, Symbol):
+        return device if arg.name == "device" else vars(torch)[arg.name]
+    if isinstance(arg, tuple):
+        return [bind(item, tensors, device) for item in arg]
+    return arg
+
+
+def tensors_of(result: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """An op's results as the graph lists them: flat, and without those that `output_mask` turned off."""
+    if isinstance(result, torch.Tensor):
+        return [result]
+    wanted = kwargs.get("output_mask") or [True] * len(result)
+    return [tensor for item, keep in zip(result, wanted, strict=True) if keep and item is not None
+            for tensor in tensors_of(item, {})]
+
+
+def call_torch(op: str, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    operator = torch_op(op)
+    if operator is None:
+        raise ExplorerError(f"the op {op} is not defined in this process. Import the module that defines it.")
+    return tensors_of(operator(**kwargs), kwargs)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+
+def from_bytes(data: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape)

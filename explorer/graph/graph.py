@@ -1,0 +1,150 @@
+"""The joint forward and backward graph. It has no mutation: each value is written once."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from explorer.graph.dtypes import itemsize
+from explorer.graph.ops import SINKS, SOURCES, VIEWS
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A tensor at its global shape. Strides are not part of it."""
+
+    id: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * itemsize(self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """In a node's arguments: the input with this index."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Symbol:
+    """In a node's arguments: a dtype or memory format, by its name in `torch`."""
+
+    name: str
+
+
+Arg: TypeAlias = bool | int | float | complex | str | Operand | Symbol | tuple["Arg", ...] | None
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One op. `args` has its arguments by their names in the op's schema.
+
+    `origin` is, for a backward node, the forward node that it differentiates.
+    """
+
+    id: int
+    name: str
+    op: str
+    args: dict[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    phase: Literal["forward", "backward"]
+    module: str
+    source: str
+    origin: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.outputs or self.inputs)[0].shape
+
+    @property
+    def dtype(self) -> str:
+        return (self.outputs or self.inputs)[0].dtype
+
+    @property
+    def is_view(self) -> bool:
+        return self.op in VIEWS
+
+    @property
+    def is_op(self) -> bool:
+        """False for the nodes through which tensors enter and leave the graph."""
+        return self.op not in SOURCES and self.op not in SINKS
+
+    def operand(self, name: str) -> Value:
+        """The tensor passed as the argument `name`."""
+        return self.inputs[self.args[name].index]
+
+    def form(self) -> tuple[Any, ...]:
+        """Equal for nodes that shard and cost alike. A float argument, such as a scale, changes neither."""
+        args = tuple(bool(arg) if isinstance(arg, float) else arg for arg in self.args.values())
+        tensors = tuple((value.shape, value.dtype) for value in self.inputs + self.outputs)
+        return (self.op, args if self.is_op else (), tensors)
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A weight. It is stored in `dtype`; its node's value has the dtype that it is used in."""
+
+    node: int
+    dtype: str
+    has_gradient: bool
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A tensor passed to the model. Seeded integers for it are drawn from `low` to `high`, both included."""
+
+    node: int
+    batch_dim: int | None
+    low: int = 0
+    high: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """One micro-step over all ranks, in the order in which one device runs it.
+
+    `constants` has the bytes of the tensors that belong to the code and not to a checkpoint, by node.
+    `tensors` has the real weights, buffers and inputs, where the capture had them. It is never saved.
+    """
+
+    name: str
+    nodes: tuple[Node, ...]
+    parameters: dict[str, Parameter]
+    inputs: dict[str, Input]
+    constants: dict[int, bytes]
+    tensors: dict[int, Any] = field(default_factory=dict)
+
+    @cached_property
+    def producer(self) -> dict[int, Node]:
+        """The node that makes each value, by the value's id."""
+        return {value.id: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[int, list[Node]]:
+        found: dict[int, list[Node]] = {value: [] for value in self.producer}
+        for node in self.nodes:
+            for value in node.inputs:
+                found[value.id].append(node)
+        return found
+
+    @property
+    def training(self) -> bool:
+        return self.nodes[-1].phase == "backward"
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(math.prod(self.nodes[parameter.node].shape) for parameter in self.parameters.values())
+
+    def __repr__(self) -> str:
+        passes = "forward and backward" if self.training else "forward only"
+        return f"<Graph of {self.name}: {len(self.nodes):,} nodes, {self.n_parameters:,} parameters, {passes}>"

@@ -1,0 +1,61 @@
+"""What the graph's op names mean.
+
+A name is an operator of torch's dispatcher ("aten.add.Tensor"), one of the device-neutral ops that the runtime
+implements ("explorer.attention"), or a way into or out of the graph ("parameter").
+"""
+
+from functools import cache
+
+import torch
+
+# "output_gradient" is what the backward starts from. A "gradient" or "buffer_update" has its `target` node's layout.
+SOURCES = frozenset({"parameter", "buffer", "constant", "input", "output_gradient"})
+SINKS = frozenset({"loss", "output", "gradient", "buffer_update"})
+
+RESHAPE = "aten.reshape.default"
+PERMUTE = "aten.permute.default"
+EXPAND = "aten.expand.default"
+SLICE = "aten.slice.Tensor"
+SELECT = "aten.select.int"
+CAST = "aten._to_copy.default"
+CLONE = "aten.clone.default"
+FULL = "aten.full.default"
+MATMUL = "explorer.matmul"
+ATTENTION = "explorer.attention"
+ATTENTION_BACKWARD = "explorer.attention_backward"
+
+# Their one output shares the memory of their one input.
+VIEWS = frozenset(
+    {RESHAPE, PERMUTE, EXPAND, SLICE, SELECT}
+    | {f"aten.{name}.default" for name in ("diagonal", "unfold", "view_as_real", "view_as_complex", "_conj")}
+)
+CONVOLUTIONS = frozenset({"aten.convolution.default", "aten.convolution_backward.default"})
+# Ops that contract an activation with what is usually a weight.
+CONTRACTIONS = CONVOLUTIONS | {MATMUL, "explorer.embedding", "explorer.embedding_backward"}
+
+
+@cache
+def _lookup(op: str) -> torch._ops.OpOverload:
+    namespace, name, overload = op.split(".")
+    found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    if not isinstance(found, torch._ops.OpOverload):
+        raise AttributeError(op)
+    return found
+
+
+def torch_op(op: str) -> torch._ops.OpOverload | None:
+    """The dispatcher's operator of this name, if it has one."""
+    try:
+        return _lookup(op)
+    except (AttributeError, ValueError, RuntimeError):
+        return None
+
+
+def has_tag(op: str, tag: torch.Tag) -> bool:
+    found = torch_op(op)
+    return found is not None and tag in found.tags
+
+
+def short_name(op: str) -> str:
+    """The op without its namespace and overload: "add" for "aten.add.Tensor"."""
+    return op.split(".")[1].strip("_") if "." in op else op

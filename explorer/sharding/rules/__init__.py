@@ -1,0 +1,1 @@
+"""A signature for each kind of op. Importing a module registers its rules."""

@@ -1,0 +1,53 @@
+"""Matmuls, convolutions, embeddings and attention."""
+
+from dataclasses import replace
+
+from explorer.graph import Node, ops
+from explorer.sharding.rules.terms import broadcast, leading, named, without
+from explorer.sharding.signature import Signature, Term, rule
+
+
+@rule(ops.MATMUL)
+def matmul(node: Node) -> Signature:
+    plain = Signature.parse(node.args["equation"])
+    if node.args["bias"] is None:
+        return plain
+    return replace(plain, inputs=[*plain.inputs, broadcast(plain.outputs[0], node.inputs[2])], additive=(2,))
+
+
+@rule("convolution convolution_backward")
+def convolution(node: Node) -> Signature:
+    """The channels of a grouped convolution stay whole."""
+    i, o = ("i", "o") if node.args["groups"] == 1 else (None, None)
+    x = leading(("n", i), node.operand("input"))
+    y = leading(("n", o), node.operand("input"))
+    weight = leading((i, o) if node.args["transposed"] else (o, i), node.operand("weight"))
+    if "output_mask" in node.args:
+        outputs = [term for term, keep in zip((x, weight), node.args["output_mask"], strict=False) if keep]
+        return Signature([y, x, weight], outputs)
+    return Signature([x, weight, (o,)][: len(node.inputs)], [y], additive=(2,))
+
+
+@rule("explorer.embedding explorer.embedding_backward")
+def embedding(node: Node) -> Signature:
+    """With its rows split, each rank looks up the ids that it holds and gives zeros for the rest."""
+    ids = named(len(node.operand("indices").shape))
+    table: Term = ("rows", "width")
+    if "weight" in node.args:
+        return Signature([table, ids], [(*ids, "width")])
+    return Signature([(*ids, "width"), ids], [table])
+
+
+@rule("explorer.pick explorer.pick_backward")
+def pick(node: Node) -> Signature:
+    """With the classes split, each rank picks the labels that it holds."""
+    scores = named(len(node.operand("index").shape) + 1)
+    rows = without(scores, [node.args["dim"]])
+    return Signature([scores, rows], [rows]) if "x" in node.args else Signature([rows, rows], [scores])
+
+
+@rule(ops.ATTENTION, ops.ATTENTION_BACKWARD)
+def attention(node: Node) -> Signature:
+    """Batch and heads split. The query heads that share a key-value head stay together."""
+    term: Term = ("batch", "heads")
+    return Signature([leading(term, value) for value in node.inputs], [leading(term, value) for value in node.outputs])

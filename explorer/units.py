@@ -1,0 +1,71 @@
+"""Sizes, bandwidths and times, as people type and read them."""
+
+import math
+import numbers
+import re
+from decimal import Decimal
+
+from explorer.errors import ExplorerError
+
+_QUANTITY = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(.*?)\s*", re.IGNORECASE)
+_SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
+_RATE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bits?|bytes?)(?:/s|ps|/sec)", re.IGNORECASE)
+_BINARY = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+
+
+def _scale(prefix: str | None, binary: str | None) -> int:
+    return (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+
+
+def _split(name: str, value: object, example: str) -> tuple[Decimal, str | None]:
+    """The number in `value` and its unit, which is None for a plain number."""
+    number: Decimal | None = None
+    unit = None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = Decimal(float(value))
+    elif isinstance(value, str) and (match := _QUANTITY.fullmatch(value)):
+        number, unit = Decimal(match[1].replace("_", "")), match[2]
+        if not unit:
+            raise ExplorerError(f"{name}={value!r} is ambiguous: it has no unit. Write it like {example!r}.")
+    if number is None or not number.is_finite() or number <= 0:
+        raise ExplorerError(f"{name} must be a positive number or a string like {example!r}, not {value!r}.")
+    return number, unit
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """Bytes from a number or a string. "70GB" and "70G" are decimal; "70GiB" is binary."""
+    number, unit = _split(name, value, "70GiB")
+    if unit is None:
+        return int(number)
+    if not (match := _SIZE_UNIT.fullmatch(unit)):
+        raise ExplorerError(f"{name}={value!r} is not a size. Write it like '70GiB', '70.5 GB' or '512MiB'.")
+    return int(number * _scale(match[1], match[2]))
+
+
+def parse_bandwidth(name: str, value: object) -> float:
+    """Bytes per second from a number or a string. "Gb/s" is bits and "GB/s" is bytes."""
+    number, unit = _split(name, value, "3200Gb/s")
+    if unit is None:
+        return float(number)
+    match = _RATE_UNIT.fullmatch(unit)
+    if not match or unit.lower().endswith("b/s") and unit.islower():
+        raise ExplorerError(f"{name}={value!r} is not a clear bandwidth. Write 'Gb/s' for bits or 'GB/s' for bytes.")
+    bits = match[3] == "b" or match[3].lower().startswith("bit")
+    return float(number * _scale(match[1], match[2])) / (8 if bits else 1)
+
+
+def format_bytes(nbytes: float, *, round_up: bool = False) -> str:
+    """A size for people. With `round_up`, the text parses back to at least `nbytes`."""
+    for unit, scale in _BINARY:
+        if abs(nbytes) >= scale:
+            digits = 1 if abs(nbytes) >= 10 * scale else 2
+            number = math.ceil(nbytes / scale * 10**digits) / 10**digits if round_up else nbytes / scale
+            return f"{number:.{digits}f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def format_time(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if abs(seconds) >= scale:
+            return f"{seconds / scale:.{2 if abs(seconds) < 10 * scale else 1}f} {unit}"
+    return f"{seconds * 1e6:.1f} µs" if seconds else "0 s"
