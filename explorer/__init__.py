@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from explorer.hardware import GPU, Cluster
     from explorer.plan.file import load
     from explorer.plan.plan import Plan
-    from explorer.runtime.replay import Run, run_on_gpus
+    from explorer.runtime.replay import run_on_gpus
+    from explorer.runtime.run import Run
     from explorer.solver.custom import register_op
     from explorer.solver.solve import solve
     from explorer.views.widget import explore
@@ -28,7 +29,7 @@ _HOMES = {
     "Cluster": "hardware",
     "Graph": "graph",
     "Plan": "plan.plan",
-    "Run": "runtime.replay",
+    "Run": "runtime.run",
     "capture": "capture.trace",
     "capture_hf": "capture.hf",
     "explore": "views.widget",

@@ -18,7 +18,7 @@ from explorer.capture.model_state import check_model, lent
 from explorer.capture.provenance import Provenance, user_line
 from explorer.capture.recorder import Recorder
 from explorer.errors import ExplorerError
-from explorer.graph import Graph, Input, Node, Parameter
+from explorer.graph import Graph, Input, Node, Parameter, ops
 from explorer.graph.calls import to_bytes
 from explorer.graph.dtypes import dtype_name, parse_dtype
 
@@ -194,6 +194,7 @@ class _Trace:
     def graph(self, batch_dims: Mapping[str, int | None] | None) -> Graph:
         nodes, new_id = self.builder.finish()
         graph = Graph(type(self.model).__name__, nodes, {}, {}, {})
+        ops.TRUSTED.update(node.op for node in nodes)
         trained = {node.args["target"] for node in nodes if node.op == "gradient"}
         names: dict[int, list[str]] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):

@@ -114,7 +114,8 @@ class Graph:
     """One micro-step over all ranks, in the order in which one device runs it.
 
     `constants` has the bytes of the tensors that belong to the code and not to a checkpoint, by node.
-    `tensors` has the real weights, buffers and inputs, where the capture had them. It is never saved.
+    `tensors` has the real weights, buffers and inputs, where the capture had them.
+    `derived` is a cache for what others work out from the graph. Neither of these two is saved.
     """
 
     name: str
@@ -122,7 +123,11 @@ class Graph:
     parameters: dict[str, Parameter]
     inputs: dict[str, Input]
     constants: dict[int, bytes]
-    tensors: dict[int, Any] = field(default_factory=dict)
+    tensors: dict[int, Any] = field(default_factory=dict, metadata={"saved": False})
+    derived: dict[Any, Any] = field(default_factory=dict, metadata={"saved": False})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"derived": {}}
 
     @cached_property
     def producer(self) -> dict[int, Node]:

@@ -10,7 +10,10 @@ import torch
 
 # "output_gradient" is what the backward starts from. A "gradient" or "buffer_update" has its `target` node's layout.
 SOURCES = frozenset({"parameter", "buffer", "constant", "input", "output_gradient"})
-SINKS = frozenset({"loss", "output", "gradient", "buffer_update"})
+RESULTS = frozenset({"loss", "output", "buffer_update"})  # of the forward
+SINKS = RESULTS | {"gradient"}
+# Ops that this process has captured or registered, which a plan file may therefore call.
+TRUSTED: set[str] = set()
 
 RESHAPE = "aten.reshape.default"
 PERMUTE = "aten.permute.default"

@@ -1,0 +1,1 @@
+"""`Plan`, its tables and its file format."""

@@ -1,0 +1,65 @@
+"""Plan files: one versioned JSON document. docs/plan-files.md describes it."""
+
+import json
+import os
+from pathlib import Path
+
+from explorer.errors import ExplorerError
+from explorer.files import as_path, write_atomically
+from explorer.plan.codec import decoder, encode
+from explorer.plan.integrity import check_plan
+from explorer.plan.plan import Plan
+from explorer.version import __version__
+
+FORMAT = "explorer-plan"
+# The file mirrors the fields of `Plan` and of all that it holds. To change one, raise this, migrate older documents
+# in `load`, and add a file of the new version to tests/data.
+VERSION = 1
+MAX_BYTES = 256 * 2**20
+
+
+def dumps(plan: Plan) -> str:
+    document = {"format": FORMAT, "version": VERSION, "written_by": __version__, "plan": encode(plan)}
+    return json.dumps(document, separators=(",", ":"), allow_nan=False)
+
+
+def save(plan: Plan, path: str | os.PathLike[str]) -> Path:
+    text = dumps(plan)
+    if len(text) > MAX_BYTES:
+        raise ExplorerError(
+            f"the plan would take {len(text) >> 20} MiB, and a plan file holds at most {MAX_BYTES >> 20} MiB. "
+            "Pass the model's large constant tensors as inputs, or register them as persistent buffers."
+        )
+    return write_atomically(path, text)
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    """Read a plan that `Plan.save` wrote. The file is data: nothing in it is run."""
+    path = as_path(path)
+    again = "Copy it again, or write it anew with plan.save()."
+    try:
+        if path.stat().st_size > MAX_BYTES or not path.is_file():
+            raise ExplorerError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote.")
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ExplorerError(f"can't read {path}: {error.strerror}. Check the path.") from error
+    except RecursionError:
+        raise ExplorerError(f"{path} is nested too deeply to be a plan. {again}") from None
+    except ValueError as error:
+        raise ExplorerError(f"{path} is cut short or is not JSON ({error}). {again}") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ExplorerError(f"{path} is not a plan. Pass the file that plan.save() wrote.")
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise ExplorerError(
+            f"{path} has format version {version}, newer than the {VERSION} that this Explorer reads. Upgrade Explorer."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format version")
+        plan = decoder(Plan)(document["plan"])
+        check_plan(plan)
+    except (ExplorerError, ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {again}") from error
+    return plan

@@ -1,0 +1,89 @@
+"""A plan in the field's words, derived from its program."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+from explorer.graph import ops
+from explorer.schedule.program import Compute
+from explorer.units import format_bytes, format_time
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    detail: str
+
+
+def sentence(plan: "Plan") -> str:
+    graph, program, names = plan.graph, plan.program, plan.cluster.axis_names
+    weights = {graph.nodes[parameter.node].outputs[0].id: parameter.node for parameter in graph.parameters.values()}
+    # For each axis, the share of the weights that are stored split, and that are used split.
+    stored: Counter[int] = Counter()
+    used: Counter[int] = Counter()
+    for node in weights.values():
+        stored.update({axis: graph.nodes[node].outputs[0].numel for axes in plan.layout(node).dims for axis in axes})
+    buffers = {b.value: b for i in program.forward if isinstance(i, Compute) for b in map(program.buffers.__getitem__, i.inputs)}
+    for value in weights.keys() & buffers.keys():
+        numel = graph.nodes[weights[value]].outputs[0].numel
+        used.update({axis: numel for axes in buffers[value].layout.dims for axis in axes})
+
+    def clause(what: str, sizes: Counter[int]) -> list[str]:
+        by_share: dict[str, list[str]] = {}
+        for axis, size in sorted(sizes.items()):
+            if (share := size / graph.n_parameters) >= 0.01:
+                by_share.setdefault("" if share > 0.95 else f" ({share:.0%} of the weights)", []).append(names[axis])
+        return [f"{what} over {' and '.join(axes)}{share}" for share, axes in by_share.items()]
+
+    batch = sorted({axis for given in graph.inputs.values() for axes in plan.layout(given.node).dims for axis in axes})
+    parts = [f"batch split over {' and '.join(names[axis] for axis in batch)}"] if batch else []
+    parts += clause("tensor parallel", used) + clause("weights sharded", stored - used)
+    if not stored or max(stored.values()) < 0.01 * graph.n_parameters:
+        parts.append("weights replicated")
+    if again := sum(t.time for i in program.backward if isinstance(i, Compute) and i.recomputed for t in i.tasks):
+        share = again / sum(t.time for i in program.forward if isinstance(i, Compute) for t in i.tasks)
+        parts.append(f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward recomputed")
+    text = ", ".join(parts) or "weights split"
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def figures(plan: "Plan") -> list[Figure]:
+    found = [
+        Figure("Step time", format_time(plan.step_time), f"{format_time(plan.compute_time)} of compute"),
+        Figure("Peak memory", format_bytes(plan.peak_memory), f"of a budget of {format_bytes(plan.memory_budget)} per GPU"),
+        Figure("Exposed communication", format_time(plan.exposed_comm_time),
+               f"{plan.exposed_comm_time / (plan.step_time or 1):.0%} of the step"),
+    ]
+    for given in plan.graph.inputs.values():
+        if given.batch_dim is not None and plan.step_time:
+            samples = plan.graph.nodes[given.node].shape[given.batch_dim] * plan.settings.grad_accum
+            rate = samples / plan.step_time
+            return [*found, Figure("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s", f"{samples:,} a step")]
+    return found
+
+
+def assumptions(plan: "Plan") -> str:
+    graph, settings = plan.graph, plan.settings
+    stored = sorted({parameter.dtype for parameter in graph.parameters.values()})
+    matmuls = sorted({node.dtype for node in graph.nodes if node.op == ops.MATMUL or node.op in ops.CONVOLUTIONS})
+    parts = [f"{what} in {' and '.join(dtypes)}" for what, dtypes in (("weights", stored), ("matmuls", matmuls)) if dtypes]
+    parts.append(f"tf32 {'on' if settings.tf32 else 'off'}")
+    parts.append(f"optimizer {settings.optimizer}" if graph.training else "forward only")
+    if settings.reduce_dtype:
+        parts.append(f"gradients reduced in {settings.reduce_dtype}")
+    if settings.grad_accum > 1:
+        parts.append(f"{settings.grad_accum} micro-steps")
+    parts.append(f"recipe {plan.request.recipe}" if plan.gap is None else f"solver gap {plan.gap:.1%}")
+    return ", ".join(parts)
+
+
+def title(plan: "Plan") -> str:
+    return f"{plan.graph.name} on {plan.cluster}"
+
+
+def headline_text(plan: "Plan") -> str:
+    lines = [title(plan), sentence(plan), "Predicted, not measured:"]
+    lines += [f"  {figure.label:<22} {figure.value} ({figure.detail})" for figure in figures(plan)]
+    return "\n".join([*lines, f"Settings: {assumptions(plan)}", *(f"Note: {note}" for note in plan.notes)])

@@ -1,0 +1,85 @@
+"""A plan as pandas frames."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from explorer.graph import ops
+from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Store, Wait
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+_COLLECTIVE_COLUMNS = "kind axes bytes time exposed_before exposed limited_by moves start phase tensor node".split()
+
+
+def node_table(plan: "Plan") -> pd.DataFrame:
+    """`time` is the node's own kernel, casts and copies; a parameter's is its optimizer step."""
+    program, names = plan.program, plan.cluster.axis_names
+    buffer = dict(program.sources)
+    for instruction in program.forward + program.backward:
+        if isinstance(instruction, Compute):
+            buffer.setdefault(instruction.node, instruction.outputs[0])
+        elif isinstance(instruction, Store):
+            buffer[instruction.node] = instruction.buffer
+    times: dict[tuple[int, str], float] = defaultdict(float)
+    collectives: dict[int, dict[str, None]] = defaultdict(dict)
+    for event in plan.simulation.events:
+        node, task = event.instruction.node, event.task
+        if task.link:
+            times[node, "comm_time"] += task.time
+            times[node, "exposed_comm_time"] += event.exposed
+            collectives[node][f"{task.kind}({', '.join(names[axis] for axis in task.axes)})"] = None
+        else:
+            again = isinstance(event.instruction, Compute) and event.instruction.recomputed
+            times[node, "recompute_time" if again else "time"] += task.time
+    rows = []
+    for node in plan.graph.nodes:
+        layout = program.buffers[buffer[node.id]].layout
+        rows.append({
+            "name": node.name,
+            "op": node.op,
+            "phase": node.phase,
+            "module": node.module,
+            "source": node.source,
+            "shape": node.shape,
+            "local_shape": layout.local_shape(node.shape, plan.cluster.shape),
+            "dtype": plan.graph.parameters[node.name].dtype if node.op == "parameter" else node.dtype,
+            "placement": layout.placements(names),
+            **{key: times.get((node.id, key), 0.0) for key in ("time", "recompute_time", "comm_time", "exposed_comm_time")},
+            "collectives": ", ".join(collectives.get(node.id, ())),
+        })
+    return pd.DataFrame(rows)
+
+
+def collective_table(plan: "Plan") -> pd.DataFrame:
+    """`exposed_before` is what a blocking call would expose. `moves` is how many ops run between its start and wait."""
+    graph, program = plan.graph, plan.program
+    moves: dict[int, int] = {}
+    for instructions in program.sections.values():
+        count = 0
+        for instruction in instructions:
+            if isinstance(instruction, Convert) and instruction.background:
+                moves[instruction.target] = -count
+            elif isinstance(instruction, Wait):
+                moves[instruction.buffer] += count
+            count += isinstance(instruction, Compute) and graph.nodes[instruction.node].op not in ops.VIEWS
+    rows = []
+    for event in plan.simulation.events:
+        if (task := event.task).link:
+            target = event.instruction.target if isinstance(event.instruction, Convert) else None
+            tensor = node = graph.nodes[event.instruction.node]
+            if target is not None and node.op != "gradient":
+                tensor = graph.producer[program.buffers[target].value]
+            moved = 0 if target is None else moves.get(target, 0)
+            limit = "hidden" if not event.exposed else "prefetch window" if moved else "dependency"
+            axes = tuple(plan.cluster.axis_names[axis] for axis in task.axes)
+            rows.append((task.kind, axes, task.nbytes, task.time, task.time, event.exposed, limit, moved,
+                         event.start, event.section, tensor.name, node.name))
+    return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
+
+
+def memory_table(plan: "Plan") -> pd.DataFrame:
+    rows = [(time, *sizes, sum(sizes)) for time, sizes in plan.simulation.memory]
+    return pd.DataFrame(rows, columns=["time", *MEMORY_KINDS, "total"])

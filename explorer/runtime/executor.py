@@ -1,0 +1,142 @@
+"""One rank running a plan's program, instruction by instruction."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from explorer.graph.calls import is_random
+from explorer.graph.dtypes import torch_dtype
+from explorer.plan.plan import Plan
+from explorer.runtime.collectives import Collectives
+from explorer.runtime.devices import Background, Work
+from explorer.runtime.kernels import Box, Kernel, Local, kernel_for
+from explorer.runtime.optimizers import Optimizer
+from explorer.runtime.randomness import random_kernel
+from explorer.runtime.values import whole_value
+from explorer.schedule.program import Compute, Convert, Free, Instruction, Store, Update, Wait
+
+
+class Watcher(Protocol):
+    def timed(self, instruction: Instruction, work: Callable[[], object]) -> object: ...
+
+    def after(self, instruction: Instruction) -> None: ...
+
+
+class Executor:
+    """Needs the default process group. `results` has the loss, outputs and new buffers by node, and `gradients` by their source."""
+
+    def __init__(self, plan: Plan, device: torch.device, *, draw_as_one_device: bool = False) -> None:
+        self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
+        self.micro_steps = 0
+        self.watcher: Watcher | None = None
+        self.slots: dict[int, Tensor] = {}
+        self.results: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor] = {}
+        self._pending: dict[int, Work] = {}
+        self._background = Background(device)
+        instructions = self.program.forward + self.program.backward
+        # Each stream has its own groups, so that a blocking collective never queues behind a prefetch.
+        self._streams = [
+            Collectives(plan.cluster.shape, (
+                task.axes for i in instructions if isinstance(i, Compute | Convert) for task in i.tasks
+                if task.link and getattr(i, "background", False) == background
+            ))
+            for background in (False, True)
+        ]
+        self._kernels = {i.node: self._kernel(i, draw_as_one_device) for i in instructions if isinstance(i, Compute)}
+        for node, buffer in self.program.sources.items():
+            part = whole_value(self.graph, self.graph.nodes[node], device)[self.box(buffer)]
+            self.slots[buffer] = part.to(device, copy=True, memory_format=torch.contiguous_format)
+            if self.graph.nodes[node].op == "output_gradient":  # so the micro-steps' gradients average
+                self.slots[buffer] /= plan.settings.grad_accum
+        self.optimizers = {
+            update.node: Optimizer(plan.settings.optimizer, self.slots[self.program.sources[update.node]])
+            for update in self.program.optimizer
+            if isinstance(update, Update)
+        }
+
+    def box(self, buffer: int) -> Box:
+        value, layout, *_ = self.program.buffers[buffer]
+        return self._streams[0].box(layout, self._shape(value))
+
+    def forward_and_backward(self) -> None:
+        self.gradients.clear()
+        for _ in range(self.plan.settings.grad_accum):
+            self.slots = {buffer: self.slots[buffer] for buffer in self.program.sources.values()}
+            self.results.clear()
+            self._run(self.program.forward)
+            self._run(self.program.backward)
+            # The backward reads a buffer's old value, so the new one takes its place only now.
+            for node in map(self.graph.nodes.__getitem__, self.results):
+                if node.op == "buffer_update":
+                    self.slots[self.program.sources[node.args["target"]]] = self.results[node.id]
+            self.micro_steps += 1
+
+    def update(self) -> None:
+        self._run(self.program.optimizer)
+
+    def _shape(self, value: int) -> tuple[int, ...]:
+        return next(found.shape for found in self.graph.producer[value].outputs if found.id == value)
+
+    def _kernel(self, instruction: Compute, draw_as_one_device: bool) -> Kernel:
+        node = self.graph.nodes[instruction.node]
+        share = partial(self._streams[0].stack, instruction.exchange) if instruction.exchange else None
+        local = Local([self.box(b) for b in instruction.inputs], [self.box(b) for b in instruction.outputs], share)
+        if is_random(node):
+            return random_kernel(node, local, self.device, lambda: self.micro_steps, draw_as_one_device)
+        return kernel_for(node, local, self.device)
+
+    @torch.no_grad()
+    def _run(self, instructions: tuple[Instruction, ...]) -> None:
+        for instruction in instructions:
+            try:
+                if self.watcher is None:
+                    self._execute(instruction)
+                else:
+                    self.watcher.timed(instruction, partial(self._execute, instruction))
+                    self.watcher.after(instruction)
+            except Exception as error:
+                if not isinstance(instruction, Free | Wait):
+                    node = self.graph.nodes[instruction.node]
+                    error.add_note(f"while running {node.name} ({node.op}, {node.source})")
+                raise
+
+    def _execute(self, instruction: Instruction) -> None:
+        slots = self.slots
+        match instruction:
+            case Free(buffer):
+                del slots[buffer]
+            case Compute(node, inputs, outputs):
+                slots.update(zip(outputs, self._kernels[node]([slots[buffer] for buffer in inputs]), strict=True))
+            case Convert(background=False):
+                slots[instruction.target] = self._convert(instruction, slots[instruction.source])
+            case Convert():
+                work: Callable[..., Tensor] = partial(self._convert, instruction, slots[instruction.source])
+                work = partial(self.watcher.timed, instruction, work) if self.watcher else work  # type: ignore[arg-type]
+                self._pending[instruction.target] = self._background.start(work)
+            case Wait(buffer):
+                slots[buffer] = self._pending.pop(buffer)()
+            case Store(node, buffer):
+                self._store(node, slots[buffer])
+            case Update(node):
+                self.optimizers[node].step(self.gradients[node])
+
+    def _convert(self, instruction: Convert, source: Tensor) -> Tensor:
+        shape = self._shape(self.program.buffers[instruction.source].value)
+        tensor = source.to(torch_dtype(instruction.wire_dtype))
+        for step in instruction.steps:
+            ours = tensor.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
+            tensor = self._streams[instruction.background].take(step, tensor, shape, ours=ours)
+        return tensor.to(torch_dtype(instruction.dtype))
+
+    def _store(self, node_id: int, tensor: Tensor) -> None:
+        node = self.graph.nodes[node_id]
+        if node.op != "gradient":
+            self.results[node_id] = tensor
+        elif (target := node.args["target"]) in self.gradients:
+            self.gradients[target] += tensor
+        else:
+            self.gradients[target] = tensor.clone() if self.plan.settings.grad_accum > 1 else tensor

@@ -1,0 +1,71 @@
+"""Normalizing ops. Where their dim is split, `share` stacks a small statistic from every rank that has a part of it."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+Share = Callable[[Tensor], Tensor]
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _wanted(grads: Sequence[Tensor], output_mask: Sequence[bool]) -> list[Tensor]:
+    return [grad for grad, keep in zip(grads, output_mask, strict=False) if keep]
+
+
+def split_log_softmax(share: Share, self: Tensor, dim: int, half_to_float: bool) -> list[Tensor]:
+    x = _wide(self)
+    return [x - share(x.logsumexp(dim, keepdim=True)).logsumexp(0)]
+
+
+def split_log_softmax_backward(share: Share, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> list[Tensor]:
+    total = share(_wide(grad_output).sum(dim, keepdim=True)).sum(0)
+    return [_wide(output).exp().mul_(-total).add_(grad_output)]
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, bias: None, dims: int, eps: float | None) -> Sequence[Tensor]:
+    return aten._fused_rms_norm(x, x.shape[-dims:], weight, eps)
+
+
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, statistics: list[Tensor], output_mask: list[bool], dims: int, eps: float | None
+) -> list[Tensor]:
+    (rstd,) = statistics
+    if x.is_cuda:
+        return _wanted(aten._fused_rms_norm_backward(grad, x, x.shape[-dims:], rstd.contiguous(), weight, output_mask[:2]), output_mask)
+    normed, scaled = x * rstd, grad if weight is None else grad * weight
+    grad_x = (scaled - normed * (scaled * normed).mean(list(range(-dims, 0)), keepdim=True)) * rstd
+    return _wanted([grad_x, (grad * normed).sum_to_size(x.shape[-dims:])], output_mask)
+
+
+def _per_channel(x: Tensor) -> tuple[list[int], list[int], Tensor]:
+    """The dims that a batch norm reduces, the shape that broadcasts over them, and the elements in a channel."""
+    count = torch.full(x.shape[1:2], x.numel() // x.shape[1], dtype=_wide(x[:0]).dtype, device=x.device)
+    return [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2), count
+
+
+def batch_norm(share: Share, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Tensor]:
+    """Returns the output, and the mean and biased variance of the global batch."""
+    dims, _, count = _per_channel(x)
+    var, mean = torch.var_mean(_wide(x), dims, correction=0) if x.numel() else (count, count)
+    counts, means, variances = share(torch.stack([count, mean, var])).unbind(1)
+    shares = counts / counts.sum(0)
+    mean = (shares * means).sum(0)
+    var = (shares * (variances + (means - mean).square())).sum(0)
+    weight, bias = (None if t is None else t.to(mean.dtype) for t in (weight, bias))
+    return [torch.nn.functional.batch_norm(x, mean, var, weight, bias, False, 0.0, eps), mean, var]
+
+
+def batch_norm_backward(
+    share: Share, grad: Tensor, x: Tensor, weight: Tensor | None, statistics: list[Tensor], output_mask: list[bool], eps: float
+) -> list[Tensor]:
+    dims, shape, count = _per_channel(x)
+    mean, invstd = statistics[0], (statistics[1] + eps).rsqrt()
+    normed = (x - mean.view(shape)).mul_(invstd.view(shape))
+    count, grad_weight, grad_bias = share(torch.stack([count, (grad * normed).sum(dims), _wide(grad).sum(dims)])).sum(0)
+    grad_x = normed.mul_((-grad_weight / count).view(shape)).add_(grad).sub_((grad_bias / count).view(shape))
+    return _wanted([grad_x.mul_((invstd if weight is None else invstd * weight).view(shape)), grad_weight, grad_bias], output_mask)

@@ -1,0 +1,1 @@
+"""The program that one rank runs: how a solution is lowered to it, and how long it takes."""

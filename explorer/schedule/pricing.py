@@ -1,0 +1,173 @@
+"""The time and memory of a node or a conversion. The solver and the lowering both price through here."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from explorer.graph import Graph, Node, Value
+from explorer.graph.dtypes import itemsize
+from explorer.hardware import Cluster
+from explorer.hardware.compute import kernel_time, streaming_time
+from explorer.hardware.work import work_of
+from explorer.schedule.program import Task
+from explorer.sharding.conversion import Step, steps_between
+from explorer.sharding.layout import Layout, Shape, ranks
+from explorer.sharding.strategy import Strategy
+
+# For each optimizer: its tensors of state per parameter, and the tensors that its fused step reads and writes.
+OPTIMIZERS = {"adamw": (2, 7), "adam": (2, 7), "sgd": (0, 3)}
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What a step does, apart from its sharding."""
+
+    tf32: bool = False
+    optimizer: str = "adamw"
+    reduce_dtype: str | None = None
+    grad_accum: int = 1
+
+
+class Conversion(NamedTuple):
+    steps: tuple[Step, ...]
+    wire_dtype: str
+    dtype: str
+    tasks: tuple[Task, ...]
+    nbytes: int
+    scratch: int
+
+    @property
+    def communicates(self) -> bool:
+        return any(step.is_collective for step in self.steps)
+
+
+class Pricer:
+    def __init__(self, graph: Graph, cluster: Cluster, settings: StepSettings) -> None:
+        self.graph, self.cluster, self.settings = graph, cluster, settings
+        self.mesh = cluster.shape
+        self._stored = {graph.nodes[p.node].outputs[0].id: p.dtype for p in graph.parameters.values()}
+        self._numel: dict[tuple[Layout, Shape], int] = {}
+        self._nodes: dict[Any, tuple[Task, ...]] = {}
+        self._conversions: dict[Any, Conversion] = {}
+
+    def is_weight(self, value: Value) -> bool:
+        return value.id in self._stored
+
+    def stored_dtype(self, value: Value) -> str:
+        return self._stored.get(value.id, value.dtype)
+
+    def numel(self, shape: Shape, layout: Layout) -> int:
+        if (layout, shape) not in self._numel:
+            self._numel[layout, shape] = math.prod(layout.local_shape(shape, self.mesh))
+        return self._numel[layout, shape]
+
+    def nbytes(self, value: Value, layout: Layout) -> int:
+        return self.numel(value.shape, layout) * itemsize(self.stored_dtype(value))
+
+    def node(self, node: Node, strategy: Strategy) -> tuple[Task, ...]:
+        if node.is_view or not node.is_op:
+            return ()
+        if (key := (node.form(), strategy)) not in self._nodes:
+            inputs, outputs = (
+                [layout.local_shape(value.shape, self.mesh) for value, layout in zip(values, layouts, strict=True)]
+                for values, layouts in ((node.inputs, strategy.inputs), (node.outputs, strategy.outputs))
+            )
+            time = kernel_time(self.cluster.gpu, work_of(node, inputs, outputs), self.settings.tf32)
+            exchange = self._exchange(node, strategy, inputs[0]) if strategy.exchange else ()
+            self._nodes[key] = (*exchange, Task("compute", time))
+        return self._nodes[key]
+
+    def _exchange(self, node: Node, strategy: Strategy, shape: Shape) -> tuple[Task, ...]:
+        """A pass over the input for its statistic, which is then gathered: one number a row, or three a channel."""
+        numbers = math.prod(shape) // shape[node.args["dim"]] if "dim" in node.args else 3 * shape[1]
+        gathered = 4 * numbers * ranks(strategy.exchange, self.mesh)
+        scan = streaming_time(self.cluster.gpu, math.prod(shape) * itemsize(node.inputs[0].dtype))
+        return Task("compute", scan), self._collective("all_gather", gathered, strategy.exchange)
+
+    def use(self, value: Value, source: Layout, target: Layout) -> Conversion | None:
+        """What it takes to use a value in another layout. A weight is cast before it is gathered."""
+        return self._conversion(value.shape, source, target, self.stored_dtype(value), value.dtype, value.dtype)
+
+    def gradient(self, sink: Node, source: Layout, target: Layout) -> Conversion | None:
+        """What it takes to reduce a gradient into the layout and dtype of its weight."""
+        value, stored = sink.inputs[0], self.stored_dtype(self.graph.nodes[sink.args["target"]].outputs[0])
+        wire = self.settings.reduce_dtype if source.partial and self.settings.reduce_dtype else value.dtype
+        return self._conversion(value.shape, source, target, value.dtype, wire, stored)
+
+    def store(self, sink: Node, layout: Layout) -> tuple[Task, ...]:
+        if not self.is_accumulated(sink):
+            return ()
+        return (self._copy(3 * self.nbytes(self.graph.nodes[sink.args["target"]].outputs[0], layout)),)
+
+    def is_accumulated(self, sink: Node) -> bool:
+        """Whether the node adds its tensor to an accumulator. The others hold on to theirs."""
+        return sink.op == "gradient" and self.settings.grad_accum > 1
+
+    def optimizer_bytes(self, parameter: Node, layout: Layout) -> int:
+        return OPTIMIZERS[self.settings.optimizer][0] * self.nbytes(parameter.outputs[0], layout)
+
+    def update(self, parameter: Node, layout: Layout) -> Task:
+        traffic = OPTIMIZERS[self.settings.optimizer][1] * self.nbytes(parameter.outputs[0], layout)
+        return Task("compute", streaming_time(self.cluster.gpu, traffic))
+
+    def _copy(self, traffic: int) -> Task:
+        return Task("copy", streaming_time(self.cluster.gpu, traffic))
+
+    def _collective(self, kind: str, nbytes: int, axes: tuple[int, ...]) -> Task:
+        time = self.cluster.collective_time(kind, nbytes, [self.cluster.axis_names[axis] for axis in axes])
+        return Task(kind, time, "network" if self.cluster.span(axes).nodes > 1 else "node", axes, nbytes)
+
+    def _conversion(self, shape: Shape, source: Layout, target: Layout, *dtypes: str) -> Conversion | None:
+        if source == target and dtypes[0] == dtypes[1] == dtypes[2]:
+            return None
+        if (key := (shape, source, target, dtypes)) not in self._conversions:
+            self._conversions[key] = self._price(shape, source, target, *dtypes)
+        return self._conversions[key]
+
+    def _price(self, shape: Shape, source: Layout, target: Layout, first: str, wire: str, last: str) -> Conversion:
+        steps = steps_between(source, target, shape, self.mesh)
+        tasks: list[Task] = []
+        held = peak = 0  # the intermediate in hand, and the most that is allocated at once
+
+        def copy(read: int, written: int) -> None:
+            nonlocal held, peak
+            tasks.append(self._copy(read + written))
+            held, peak = written, max(peak, held + written)
+
+        if first != wire:
+            copy(self.numel(shape, source) * itemsize(first), self.numel(shape, source) * itemsize(wire))
+        for step in steps:
+            before, after = (self.numel(shape, layout) * itemsize(wire) for layout in (step.before, step.after))
+            count = ranks(step.axes, self.mesh)
+            if not step.is_collective:
+                copy(after, after)
+            elif step.kind == "all_reduce":
+                if not held:  # it works in place, and the source is not ours to overwrite
+                    copy(before, before)
+                tasks.append(self._collective(step.kind, before, step.axes))
+            else:
+                if step.kind == "all_to_all":
+                    smaller = step.before._replace(dims=_both(step), units=tuple(map(max, step.before.units, step.after.units)))
+                    sent = received = count * self.numel(shape, smaller) * itemsize(wire)
+                else:
+                    sent, received = (before, count * before) if step.kind == "all_gather" else (count * after, after)
+                if step.kind != "all_gather" and not is_contiguous(step, step.scattered_dim, sent == before):
+                    copy(before, sent)
+                tasks.append(self._collective(step.kind, max(sent, received), step.axes))
+                held, peak = received, max(peak, held + received)
+                if step.kind != "reduce_scatter" and not is_contiguous(step, step.gathered_dim, received == after):
+                    copy(received, after)
+        nbytes = self.numel(shape, target) * itemsize(last)
+        if wire != last:
+            copy(self.numel(shape, target) * itemsize(wire), nbytes)
+        return Conversion(steps, wire, last, tuple(tasks), nbytes, peak - nbytes)
+
+
+def _both(step: Step) -> tuple[tuple[int, ...], ...]:
+    """The dims of the piece that one rank sends to another: split as before the step and as after it."""
+    return tuple(max(pair, key=len) for pair in zip(step.before.dims, step.after.dims, strict=True))
+
+
+def is_contiguous(step: Step, dim: int, even: bool) -> bool:
+    """Whether the ranks' pieces lie end to end in rank order, so that no copy has to pack or unpack them."""
+    return dim == 0 and even and list(step.axes) == sorted(step.axes)

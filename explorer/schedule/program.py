@@ -1,0 +1,115 @@
+"""The ordered instructions of one rank. The simulator times them, the views draw them and the runtime runs them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from explorer.sharding.conversion import Step
+from explorer.sharding.layout import Layout
+
+MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "buffers"]
+MEMORY_KINDS: tuple[MemoryKind, ...] = ("weights", "gradients", "optimizer", "activations", "buffers")
+
+
+class Task(NamedTuple):
+    """A stretch of predicted time: a kernel, or a collective on the links inside nodes or between them."""
+
+    kind: str
+    time: float
+    link: Literal["", "node", "network"] = ""
+    axes: tuple[int, ...] = ()
+    nbytes: int = 0
+
+
+class Buffer(NamedTuple):
+    """One rank's part of a value. A view has no bytes of its own."""
+
+    value: int
+    layout: Layout
+    nbytes: int
+    kind: MemoryKind
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Run a node on local tensors. Instructions name buffers by their index."""
+
+    node: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    exchange: tuple[int, ...]
+    recomputed: bool
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Convert:
+    """Cast to `wire_dtype`, take the steps, and cast to `dtype`, for the sake of `node`.
+
+    In the background it runs beside the compute, after earlier ones there, and `target` is ready after its `Wait`.
+    `scratch` is what it allocates beyond its target, until it is done.
+    """
+
+    node: int
+    source: int
+    target: int
+    steps: tuple[Step, ...]
+    wire_dtype: str
+    dtype: str
+    background: bool
+    scratch: int
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    buffer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Hand a buffer to the node through which it leaves the graph: the loss, a gradient, a buffer's new value."""
+
+    node: int
+    buffer: int
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    buffer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """The optimizer's step for one parameter."""
+
+    node: int
+    tasks: tuple[Task, ...]
+
+
+Instruction: TypeAlias = Compute | Convert | Wait | Store | Free | Update
+
+
+@dataclass(frozen=True)
+class Program:
+    """Three sections that run apart, since a user's loop runs in between.
+
+    Attributes:
+        ranks: The first rank that runs it, and one past the last.
+        sources: The buffer of each node through which a tensor enters. They stay for the whole step.
+        optimizer_bytes: The optimizer's state.
+        accumulator_bytes: The gradients that are held across micro-steps.
+    """
+
+    ranks: tuple[int, int]
+    buffers: tuple[Buffer, ...]
+    sources: dict[int, int]
+    optimizer_bytes: int
+    accumulator_bytes: int
+    forward: tuple[Instruction, ...]
+    backward: tuple[Instruction, ...]
+    optimizer: tuple[Instruction, ...]
+
+    @property
+    def sections(self) -> dict[str, tuple[Instruction, ...]]:
+        return {"forward": self.forward, "backward": self.backward, "optimizer": self.optimizer}

@@ -1,0 +1,1 @@
+"""The search: folding, grouping, the MILP and the recipes."""

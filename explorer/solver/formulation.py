@@ -1,0 +1,287 @@
+"""The MILP: the time and memory of the program that the lowering would emit, in terms of the decisions.
+
+It walks the whole graph, but twins share their variables, so its size is that of the folded graph. A block's nodes
+are recomputed in some whole number of its repeats: the earliest, whose activations would be held the longest.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from explorer.graph import Node, Value, ops
+from explorer.schedule.lowering import Decisions
+from explorer.schedule.pricing import Conversion, Pricer
+from explorer.sharding.layout import Layout
+from explorer.sharding.strategy import Strategy
+from explorer.solver.ledger import Busy, Ledger
+from explorer.solver.linear import ONE, ZERO, Expr, Model, total, weighted
+from explorer.solver.space import Space
+from explorer.solver.supply import Cases, Pair, Supply, supply
+
+T = TypeVar("T")
+# Small weights on hidden work and on helper variables, so that ties go to the plan that does less.
+_HIDDEN_WORK, _HELPERS = 1e-4, 1e-6
+TIME_SCALE = 1000.0  # the objective of a step that is all compute at the best layouts
+
+
+class Use(NamedTuple):
+    point: int
+    node: Node
+    index: int
+
+
+class Formulation:
+    def __init__(self, space: Space, pricer: Pricer) -> None:
+        self.space, self.pricer, self.graph = space, pricer, pricer.graph
+        self.model, self.ledger = Model(), Ledger(space.windows)
+        self._twin, self._group_of = space.grouping.twin, space.grouping.group_of
+        self._choices = [self.model.one_of(len(options)) for options in space.options]
+        self._segment = {node.id: segment for segment in space.segments for node in segment.nodes}
+        self._memo: dict[Hashable, Any] = {}
+        self._supplies: dict[tuple[int, int], Supply] = {}
+        self._uses: dict[int, dict[int, list[Use]]] = defaultdict(dict)  # by value, then by window
+        self._points: dict[int, list[int]] = defaultdict(list)  # where each node runs
+        self._least_compute = 0.0
+        for index, window in enumerate(space.windows):
+            for position, node in enumerate(window.nodes):
+                self._points[node.id].append(point := self.ledger.point(index, position))
+                for i, value in enumerate(node.inputs):
+                    self._uses[value.id].setdefault(index, []).append(Use(point, node, i))
+        for index, window in enumerate(space.windows):
+            for node in window.nodes:
+                self._add_run(node, index)
+        updates = total([self._add_source(node) for node in self.graph.nodes if node.op in ops.SOURCES])
+        for node in self.graph.nodes:
+            for value in node.outputs:
+                for index in self._uses[value.id]:
+                    self._add_copies(value, index)
+                if node.is_op and not node.is_view:
+                    self._add_lifetime(node, value)
+
+        accum = pricer.settings.grad_accum
+        unit = (self._least_compute or 1e-6) / TIME_SCALE
+        time, unhidden, self.window_kinds = self.ledger.step_time(self.model, unit)
+        self.seconds = accum * unit  # per unit of the objective
+        self.time = time + 1 / self.seconds * updates
+        self.ties = _HIDDEN_WORK * unhidden + Expr(dict.fromkeys(self.model.helpers, _HELPERS))
+        self.memory = self.ledger.memory(self.model)
+
+    def decisions(self, solution: np.ndarray) -> Decisions:
+        chosen = [int(np.argmax([choice.at(solution) for choice in choices])) for choices in self._choices]
+        strategies = [self._strategies(node)[chosen[self._group(node)]] for node in self.graph.nodes]
+        recomputed = set()
+        for node_id in self.space.recompute:
+            segment = self._segment[node_id]
+            if segment.index < round(self._again(self.graph.nodes[node_id]).at(solution) * segment.count):
+                recomputed.add(node_id)
+        kept = {
+            (value, self.space.windows[window].mirror or 0)
+            for (value, window), found in self._supplies.items()
+            if found.keep.at(solution) > 0.5
+        }
+        return Decisions(strategies, recomputed, kept)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def _group(self, node: Node) -> int:
+        return self._group_of[self._twin[node.id]]
+
+    def _strategies(self, node: Node) -> list[Strategy]:
+        twin = self._twin[node.id]
+        return self._once(("strategies", twin), lambda: [o.strategies[twin] for o in self.space.options[self._group(node)]])
+
+    def _by_option(self, node: Node, keys: Sequence[T], share: Expr) -> list[tuple[T, Expr]]:
+        """For something that each option of the node has a value of: each distinct value, times `share`."""
+        members: dict[T, list[int]] = defaultdict(list)
+        for option, key in enumerate(keys):
+            members[key].append(option)
+        group, parts = self._group(node), tuple(map(tuple, members.values()))
+        choices = self._choices[group]
+        cases = self._once(("cases", group, parts), lambda: [total(choices[i] for i in part) for part in parts])
+        return list(zip(members, self.model.times(cases if len(cases) > 1 else [ONE], share), strict=True))
+
+    def _place(self, value: Value) -> tuple[int, int]:
+        source = self.graph.producer[value.id]
+        return self._twin[source.id], source.outputs.index(value)
+
+    def _layouts(self, value: Value) -> list[Layout]:
+        return [strategy.outputs[self._place(value)[1]] for strategy in self._strategies(self.graph.producer[value.id])]
+
+    def _nbytes(self, value: Value, share: Expr = ONE) -> Expr:
+        def make() -> Expr:
+            sizes = [self.pricer.nbytes(value, layout) for layout in self._layouts(value)]
+            return weighted(self._by_option(self.graph.producer[value.id], sizes, share))
+
+        return self._once(("nbytes", self._place(value), share), make)
+
+    def _again(self, node: Node) -> Expr:
+        """The share of its block's repeats in which a forward node is recomputed."""
+        if node.id not in self.space.recompute:
+            return ZERO
+        count = self._segment[node.id].count
+        return self._once(("again", self._twin[node.id]), lambda: 1 / count * self.model.variable(count, integer=True))
+
+    def _runs(self, node: Node, window: int) -> Expr:
+        if node.phase == "backward" or not self.space.windows[window].backward:
+            return ONE
+        return self._supply(node.outputs[0], window).needed if node.is_view else self._again(node)
+
+    def _cases(self, value: Value, user: Node, index: int) -> Cases:
+        """Users that are in one group and want the same layouts get the same object."""
+
+        def between(wanted: tuple[Layout, ...]) -> Cases:
+            a, b = self._group(self.graph.producer[value.id]), self._group(user)
+            found: dict[Pair, list[Expr]] = defaultdict(list)
+            cast = user.op == "gradient" or self.pricer.stored_dtype(value) != value.dtype
+            for i, source in enumerate(self._layouts(value)):
+                for j in [i] if a == b else range(len(wanted)):
+                    if cast or source != wanted[j]:
+                        found[source, wanted[j]].append(self._choices[a][i] if a == b else self._joint(a, i, b, j))
+            return {pair: total(shares) for pair, shares in found.items()}
+
+        def make() -> Cases:
+            wanted = tuple(strategy.inputs[index] for strategy in self._strategies(user))
+            return self._once(("between", place, self._group(user), user.op == "gradient", wanted), lambda: between(wanted))
+
+        place = self._place(value)
+        return self._once(("edge", place, self._twin[user.id], index), make)
+
+    def _joint(self, a: int, i: int, b: int, j: int) -> Expr:
+        if a > b:
+            return self._joint(b, j, a, i)
+        return self._once(("joint", a, b), lambda: self.model.joint(self._choices[a], self._choices[b]))[i][j]
+
+    def _supply(self, value: Value, window: int) -> Supply:
+        if (value.id, window) not in self._supplies:
+            edges: dict[int, tuple[Cases, list[Expr]]] = {}
+            for use in self._uses[value.id][window]:
+                cases = {} if use.node.op == "gradient" else self._cases(value, use.node, use.index)
+                if (runs := self._runs(use.node, window)) is not ZERO:
+                    edges.setdefault(id(cases) if cases else 0, (cases, []))[1].append(runs)
+            uses = [(cases, self.model.any_of(runs)) for cases, runs in edges.values()]
+            mirror = self.space.windows[window].mirror
+            forward = self._supply(value, mirror) if mirror is not None and mirror in self._uses[value.id] else None
+            is_weight = self.pricer.is_weight(value)
+            must_keep = self.space.keep_weights.get(mirror or 0) if is_weight else None
+
+            def price(pair: Pair) -> Conversion:
+                conversion = self.pricer.use(value, *pair)
+                assert conversion is not None
+                return conversion
+
+            key = ("supply", self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, must_keep)
+            found = self._once(key, lambda: supply(self.model, uses, price, is_weight, forward, must_keep))
+            self._supplies[value.id, window] = found
+        return self._supplies[value.id, window]
+
+    def _last_read(self, use: Use, window: int) -> int:
+        """What a view reads lives as long as the view does."""
+        if use.node.is_view:
+            return max(self._last_read(later, window) for later in self._uses[use.node.outputs[0].id][window])
+        return self.ledger.last if use.node.op in ops.RESULTS else use.point
+
+    def _copy_span(self, value: Value, window: int) -> tuple[int, int]:
+        uses = [u for u in self._uses[value.id][window] if u.node.op != "gradient" and self._cases(value, u.node, u.index)]
+        return uses[0].point - 1, max(self._last_read(use, window) for use in uses)
+
+    def _add_source(self, node: Node) -> Expr:
+        """Returns the time of its optimizer step."""
+        self.ledger.hold(self._nbytes(node.outputs[0]), 0, self.ledger.last)
+        if node.op != "parameter" or not self.graph.parameters[node.name].has_gradient:
+            return ZERO
+
+        def make() -> tuple[Expr, Expr]:
+            cases = self._by_option(node, self._layouts(node.outputs[0]), ONE)
+            state = weighted((self.pricer.optimizer_bytes(node, layout), share) for layout, share in cases)
+            return state, weighted((self.pricer.update(node, layout).time, share) for layout, share in cases)
+
+        state, time = self._once(("optimizer", self._twin[node.id]), make)
+        self.ledger.hold(state, 0, self.ledger.last)
+        return time
+
+    def _add_run(self, node: Node, window: int) -> None:
+        if node.is_view or (runs := self._runs(node, window)) is ZERO:
+            return
+
+        def make() -> tuple[Busy, float]:
+            strategies = self._strategies(node)
+            tasks = [self.pricer.node(node, s) if node.is_op else self.pricer.store(node, s.inputs[0]) for s in strategies]
+            return Busy.of(self._by_option(node, tasks, runs)), min(sum(t.time for t in found) for found in tasks)
+
+        busy, least = self._once(("run", self._twin[node.id], runs), make)
+        self.ledger.blocking[window][busy] += 1
+        self._least_compute += least if runs is ONE else 0
+        if node.op == "gradient":
+            self._add_gradient(node, window)
+
+    def _add_gradient(self, node: Node, window: int) -> None:
+        """A reduction runs in the next window's background. Until that ends, the unreduced gradient is held."""
+        ledger, value, point = self.ledger, node.inputs[0], self._points[node.id][0]
+        cases = self._cases(value, node, 0)
+
+        def make() -> tuple[Any, ...]:
+            priced = [(how, pair, share) for pair, share in cases.items() if (how := self.pricer.gradient(node, *pair))]
+            now = [(how, share) for how, _, share in priced if not how.communicates]
+            later = [(how, self.pricer.nbytes(value, pair[0]), share) for how, pair, share in priced if how.communicates]
+            return (
+                Busy.of((how.tasks, share) for how, share in now),
+                Busy.of((how.tasks, share) for how, _, share in later),
+                weighted((how.nbytes + how.scratch, share) for how, share in now),
+                weighted((source, share) for _, source, share in later),
+                weighted((how.nbytes + how.scratch, share) for how, _, share in later),
+                weighted((-how.nbytes, share) for how, _, share in later),
+            )
+
+        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(("gradient", id(cases)), make)
+        ledger.blocking[window][blocking] += 1
+        ledger.background[window + 1][background] += 1
+        ledger.hold(at_once, point - 1, point)
+        ledger.hold(unreduced, point + 1, ledger.end(window + 1))
+        ledger.hold(in_flight, ledger.starts[window + 1], ledger.end(window + 1))
+        reduced = self._nbytes(self.graph.nodes[node.args["target"]].outputs[0])
+        if self.pricer.is_accumulated(node):
+            ledger.hold(reduced, 0, ledger.last)
+        else:
+            ledger.hold(reduced, point + 1, ledger.last)
+            ledger.hold(not_yet, point + 1, ledger.end(window + 1))
+
+    def _add_copies(self, value: Value, window: int) -> None:
+        found, ledger = self._supply(value, window), self.ledger
+        if not found.made:
+            return
+        first, last = self._copy_span(value, window)
+        ledger.blocking[window][found.blocking] += 1
+        ledger.background[window - 1][found.background] += 1
+        ledger.hold(found.copies, first, last)
+        ledger.hold(found.scratch, first, first)
+        ledger.hold(found.in_flight, ledger.starts[window - 1], ledger.end(window - 1))
+        ledger.hold(found.gathered, ledger.starts[window], first - 1)
+        if found.kept is not ZERO:
+            ledger.hold(found.kept, self._copy_span(value, self.space.windows[window].mirror or 0)[1] + 1, first - 1)
+
+    def _add_lifetime(self, node: Node, value: Value) -> None:
+        made = self._points[node.id]
+        ends = {window: max(self._last_read(use, window) for use in uses) for window, uses in self._uses[value.id].items()}
+        later = [w for w in ends if node.phase == "forward" and self.space.windows[w].backward]
+        end = max((point for window, point in ends.items() if window not in later), default=made[0])
+        self.ledger.hold(self._nbytes(value), made[0], end)
+        needed = self.model.any_of(self._supply(value, window).needed for window in later)
+        last = max((ends[window] for window in later), default=made[-1])
+        if (again := self._again(node)) is ZERO:
+            self.ledger.hold(self._nbytes(value, needed), end + 1, last)
+            return
+
+        def saved() -> Expr:
+            if self.space.recompute[node.id]:
+                self.model.at_most(needed, again)
+                return ZERO
+            return ONE - again if needed is ONE else self.model.at_least(needed - again)
+
+        self.ledger.hold(self._nbytes(value, self._once(("saved", needed, again), saved)), end + 1, made[1] - 1)
+        self.ledger.hold(self._nbytes(value, self.model.any_of([needed, again]) if len(node.outputs) > 1 else needed), made[1], made[1])
+        self.ledger.hold(self._nbytes(value, needed), made[1] + 1, last)

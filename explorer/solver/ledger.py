@@ -1,0 +1,97 @@
+"""Time by window and memory by program point, as linear expressions."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from explorer.hardware.network import COMPUTE_SLOWDOWN
+from explorer.schedule.program import Task
+from explorer.schedule.windows import Window
+from explorer.solver.linear import ZERO, Expr, Model, total, weighted
+
+
+class Busy(NamedTuple):
+    """Time on the GPU itself, on the links inside a node, and on the network."""
+
+    gpu: Expr
+    node: Expr
+    network: Expr
+
+    @classmethod
+    def of(cls, cases: Iterable[tuple[Sequence[Task], Expr]]) -> "Busy":
+        tasks = [(task, share) for found, share in cases for task in found]
+        return cls(*(weighted((t.time, share) for t, share in tasks if t.link == link) for link in ("", "node", "network")))
+
+
+class Ledger:
+    """A window has a point for its start, two for each node (its conversions, then the node) and one for its end."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self.starts = [0, *np.cumsum([2 * len(window.nodes) + 2 for window in windows]).tolist()]
+        self.last = self.starts[-1] - 1
+        self.blocking: list[Counter[Busy]] = [Counter() for _ in windows]
+        self.background: list[Counter[Busy]] = [Counter() for _ in windows]
+        self._sizes: dict[Expr, int] = {}
+        self._spans: list[tuple[int, int, int]] = []
+
+    def point(self, window: int, position: int) -> int:
+        return self.starts[window] + 2 * position + 2
+
+    def end(self, window: int) -> int:
+        return self.starts[window + 1] - 1
+
+    def hold(self, nbytes: Expr, first: int, last: int) -> None:
+        if nbytes is not ZERO and first <= last:
+            self._spans.append((self._sizes.setdefault(nbytes, len(self._sizes)), first, last + 1))
+
+    def step_time(self, model: Model, unit: float) -> tuple[Expr, Expr, list[int]]:
+        """The time of all windows, the same with nothing hidden, and for each window the first one like it.
+
+        A window costs the largest of: its compute and blocking collectives, its background stream, and each link.
+        """
+        alike: dict[object, list[int]] = {}
+        for index, streams in enumerate(zip(self.blocking, self.background, strict=True)):
+            alike.setdefault(tuple(frozenset(stream.items()) for stream in streams), []).append(index)
+        times, sums, kinds = [], [], [0] * len(self.blocking)
+        for windows in alike.values():
+            front, back = (
+                Busy(*(weighted((count / unit, busy[i]) for busy, count in stream[windows[0]].items()) for i in range(3)))
+                for stream in (self.blocking, self.background)
+            )
+            time = total([*front, back.gpu])
+            if (hidden := back.node + back.network) is not ZERO:
+                bounds = [time + COMPUTE_SLOWDOWN * hidden, back.gpu + hidden]
+                bounds += [mine + other for mine, other in zip(front[1:], back[1:], strict=True) if ZERO not in (mine, other)]
+                time = model.variable(np.inf)
+                for bound in bounds:
+                    model.at_most(bound, time)
+            times.append((len(windows), time))
+            sums.append((len(windows), total([*front, *back])))
+            for window in windows:
+                kinds[window] = windows[0]
+        return weighted(times), weighted(sums), kinds
+
+    def memory(self, model: Model) -> "Memory":
+        size, first, stop = np.array(self._spans).T
+        changes = sparse.coo_array(
+            (np.r_[np.ones(len(size)), -np.ones(len(size))], (np.r_[first, stop], np.r_[size, size])),
+            shape=(self.last + 2, len(self._sizes)),
+        )
+        return Memory(changes.tocsr(), model.matrix(list(self._sizes)))
+
+
+class Memory(NamedTuple):
+    """Live bytes at every point. Too many rows for the MILP to hold, so it is given only those that bind."""
+
+    changes: sparse.csr_array  # point by size: +1 where it is allocated, -1 after it is freed
+    sizes: sparse.csr_array  # size by variable
+
+    def profile(self, solution: np.ndarray) -> np.ndarray:
+        return np.cumsum(self.changes @ (self.sizes @ solution))[:-1]
+
+    def rows(self, points: Sequence[int]) -> sparse.csr_array:
+        before = sparse.csr_array(np.arange(self.changes.shape[0]) <= np.array(points)[:, None], dtype=float)
+        return before @ self.changes @ self.sizes

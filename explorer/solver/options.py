@@ -1,0 +1,109 @@
+"""The ways to shard each group, and the pruning that keeps a large problem small."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from explorer.graph import ops
+from explorer.sharding.layout import Mesh
+from explorer.sharding.signature import Signature
+from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
+from explorer.solver.groups import Colour, Group, Grouping
+
+# A problem with fewer pairs of options on its edges than this is searched whole.
+_SMALL = 6000
+
+Pick = Colour | int | None  # for one axis: split a colour, pass on the nth kind of partial sum, or replicate
+
+
+@dataclass(eq=False)
+class Option:
+    """One pick for each axis. Axes that share a colour split it starting round from `first_axis`."""
+
+    group: Group
+    signatures: dict[int, Signature]
+    mesh: Mesh
+    picks: tuple[Pick, ...]
+    pieces: dict[Colour, int]
+    first_axis: int = 0
+
+    @cached_property
+    def strategies(self) -> dict[int, Strategy]:
+        choices = [self._choices(pick) for pick in self.picks]
+        return {
+            node.id: strategy_for(node, self.signatures[node.id], [c[node.id] for c in choices], self.mesh, self.first_axis)
+            for node in self.group.nodes
+        }
+
+    def splits_batch(self, axis: int) -> bool:
+        return isinstance(pick := self.picks[axis], Colour) and pick.is_batch
+
+    def _choices(self, pick: Pick) -> dict[int, Choice]:
+        """A node without the colour passes on the partial sums that reach it if it can, and else is replicated."""
+        choices: dict[int, Choice] = {}
+        partial: set[tuple[int, int]] = set()
+        arriving = defaultdict(list)
+        for edge in self.group.edges:
+            arriving[edge.user].append(edge)
+        for node in self.group.nodes:
+            signature, choice = self.signatures[node.id], None
+            inputs = tuple(sorted({e.input for e in arriving[node.id] if (e.source, e.output) in partial}))
+            if isinstance(pick, Colour) and node.id in pick.factors:
+                factor = pick.factors[node.id]
+                choices[node.id] = Split(factor, self.pieces[pick])
+                if factor not in signature.exchanged:
+                    partial.update((node.id, i) for i, term in enumerate(signature.outputs) if factor not in term)
+                continue
+            if isinstance(pick, int) and signature.linear:
+                choice = Partial(signature.linear[min(pick, len(signature.linear) - 1)])
+            elif inputs in signature.linear:
+                choice = Partial(inputs)
+            choices[node.id] = choice
+            if choice:
+                partial.add((node.id, 0))
+        return choices
+
+
+def options_of(group: Group, signatures: dict[int, Signature], mesh: Mesh) -> Iterator[Option]:
+    kinds = max(len(signatures[node.id].linear) for node in group.nodes) if group.takes_partials else 0
+    picks: list[Pick] = [None, *group.colours, *range(kinds)]
+    for combination in itertools.product(*(picks if size > 1 else [None] for size in mesh)):
+        axes = {c: [a for a, pick in enumerate(combination) if pick is c] for c in group.colours if c in combination}
+        cuts = [_distinct(colour.pieces, math.prod(mesh[axis] for axis in axes[colour])) for colour in axes]
+        # A weight may be split by an inner axis first, so that one gather over the outer axis undoes the rest.
+        starts = [axis for used in axes.values() for axis in used[1:]] if group.nodes[0].op == "parameter" else []
+        for pieces, first_axis in itertools.product(itertools.product(*cuts), [0, *starts]):
+            yield Option(group, signatures, mesh, combination, dict(zip(axes, pieces, strict=True)), first_axis)
+
+
+def _distinct(pieces: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+    return pieces[:1] if pieces[-1] % ranks == 0 else pieces
+
+
+def narrowed(options: list[Option], keep: Callable[[Option], bool]) -> list[Option]:
+    """The options that pass, or all of them if none does."""
+    return [option for option in options if keep(option)] or options
+
+
+def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[list[Option]]:
+    """Apply one rule after another while the problem is large. Every named recipe survives them all."""
+    axes = [axis for axis, size in enumerate(mesh) if size > 1]
+    neighbours = {(grouping.group_of[edge.source], grouping.group_of[edge.user]) for edge in grouping.edges}
+    batch = math.gcd(*(c.pieces[0] for group in grouping.groups for c in group.colours if c.is_batch))
+
+    def no_replicated_matmul(option: Option) -> bool:
+        heavy = any(node.op in ops.CONTRACTIONS for node in option.group.nodes)
+        return not heavy or not any(c.is_batch for c in option.group.colours) or all(option.picks[a] for a in axes)
+
+    def batch_on(outer: Sequence[int]) -> Callable[[Option], bool]:
+        return lambda option: all(option.splits_batch(axis) for axis in outer)
+
+    rules = [batch_on(axes[:n]) for n in range(1, len(axes)) if batch >= math.prod(mesh[a] for a in axes[:n])]
+    rules.insert(1, no_replicated_matmul)
+    for rule in rules:
+        if sum(len(options[a]) * len(options[b]) for a, b in neighbours if a != b) > _SMALL:
+            options = [narrowed(found, rule) for found in options]
+    return options

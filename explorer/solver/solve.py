@@ -1,0 +1,138 @@
+"""`solve`: the fastest plan that fits."""
+
+import math
+import numbers
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, one_of, positive_int
+from explorer.graph import Graph
+from explorer.graph.dtypes import dtype_name, parse_dtype
+from explorer.hardware import GPU, Cluster
+from explorer.hardware.work import FLOP_COUNTS
+from explorer.plan.plan import Plan, Request
+from explorer.schedule.pricing import OPTIMIZERS, Pricer, StepSettings
+from explorer.sharding.signature import RULES
+from explorer.solver.highs import OutOfTime
+from explorer.solver.notes import hardware_notes, unknown_ops
+from explorer.solver.pins import normalize_pins
+from explorer.solver.recipes import RECIPES
+from explorer.solver.search import Found, Search
+from explorer.solver.space import RECOMPUTE, space_of
+from explorer.units import format_bytes, parse_bytes
+
+_SEARCHES_KEPT = 6
+
+
+def solve(
+    graph: Graph,
+    cluster: Cluster,
+    *,
+    memory_budget: float | str | None = None,
+    tf32: bool | None = None,
+    recipe: str | None = None,
+    recompute: str | None = None,
+    pins: Mapping[str, Mapping[str, Any]] | None = None,
+    optimizer: str = "adamw",
+    reduce_dtype: torch.dtype | str | None = None,
+    grad_accum: int = 1,
+    compile: bool = False,
+    target: str = "explorer",
+    time_limit: float | None = None,
+    exhaustive: bool = False,
+) -> Plan:
+    """The plan with the shortest predicted step whose peak of live tensors on one GPU is within the budget.
+
+    Args:
+        memory_budget: Bytes, or a string such as "70GiB". By default the GPU's memory less a tenth and 2 GiB.
+        tf32: Whether float32 matmuls, convolutions and attention use tf32. None reads torch's current setting.
+        recipe: Price "ddp", "fsdp", "hsdp" or "fsdp+tp" instead of searching.
+        recompute: "auto" (a search's default), "none" (a recipe's), "selective" or "full".
+        pins: A glob of parameter or node names to placements, as in `{"*.up_proj.weight": {"tp": "S(0)"}}`.
+        optimizer: "adamw", "adam" or "sgd".
+        reduce_dtype: The dtype in which gradients are reduced. By default the one in which they are computed.
+        grad_accum: How many times a step runs the captured batch.
+        time_limit: Seconds for the solver. When they run out, the best plan so far is returned with its gap.
+        exhaustive: Give every node every strategy, with no folding or pruning. For small graphs.
+
+    Raises:
+        InfeasibleError: No plan fits. Its `min_memory` is the smallest budget that does.
+    """
+    if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
+        raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
+    if compile or target != "explorer":
+        raise ExplorerError("only eager plans for Explorer's own runtime are supported. Leave out compile and target.")
+    if tf32 not in (None, True, False):
+        raise ExplorerError(f"tf32 must be True, False or None, not {tf32!r}.")
+    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
+        raise ExplorerError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+    settings = StepSettings(
+        torch.backends.cuda.matmul.fp32_precision == "tf32" if tf32 is None else bool(tf32),
+        one_of("optimizer", optimizer, OPTIMIZERS),
+        None if reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", reduce_dtype)),
+        positive_int("grad_accum", grad_accum),
+    )
+    request = Request(
+        default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget),
+        None if recipe is None else one_of("recipe", recipe, RECIPES),
+        one_of("recompute", ("none" if recipe else "auto") if recompute is None else recompute, RECOMPUTE),
+        normalize_pins(pins, cluster),
+        bool(exhaustive),
+    )
+    search = search_for(graph, cluster, settings, request)
+    deadline = math.inf if time_limit is None else time.monotonic() + time_limit
+    try:
+        if (found := search.fastest(request.memory_budget, deadline)) is None:
+            raise _infeasible(search, request, memory_budget, deadline)
+    except OutOfTime:
+        raise ExplorerError(
+            f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
+        ) from None
+    unknown = unknown_ops(graph, found.simulation)
+    for note in unknown:
+        warnings.warn(note, ExplorerWarning, stacklevel=2)
+    notes = (*unknown, *hardware_notes(graph, cluster, request.memory_budget))
+    times = found.simulation.step_time, found.simulation.exposed_comm_time
+    return Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, None if recipe else found.gap, notes)
+
+
+def default_budget(gpu: GPU) -> int:
+    """The reserve is a tenth for the allocator's fragmentation, and 2 GiB for the CUDA context and NCCL."""
+    return int(max(gpu.memory * 0.9 - 2 * 2**30, gpu.memory / 2))
+
+
+def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Search:
+    """The last few problems stay with their graph, so that a new budget does not build one again."""
+    rules = (*RULES.values(), *FLOP_COUNTS.values())
+    key = (cluster, settings, repr(replace(request, memory_budget=0)), rules)
+    if key not in graph.derived:
+        space = space_of(graph, cluster, request.pins, request.recipe, request.recompute, request.exhaustive)
+        graph.derived[key] = Search(space, Pricer(graph, cluster, settings))
+        if len(graph.derived) > _SEARCHES_KEPT:
+            del graph.derived[next(iter(graph.derived))]
+    return graph.derived[key]
+
+
+def _infeasible(search: Search, request: Request, typed: object, deadline: float) -> InfeasibleError:
+    smallest: Found = search.smallest(deadline)
+    need = format_bytes(smallest.peak, round_up=True)
+    parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
+    what = f"the recipe {request.recipe!r} does not fit" if request.recipe else "no plan fits"
+    lines = [f"{what} in {format_bytes(request.memory_budget)} per GPU; the smallest needs {need}", f"({parts})."]
+    if isinstance(typed, numbers.Real) and float(typed) <= 1024:
+        lines.append(f'A number is bytes: did you mean memory_budget="{float(typed):g}GiB"?')
+    if request.pins:
+        pricer = search.pricer
+        free = search_for(pricer.graph, pricer.cluster, pricer.settings, replace(request, pins={})).smallest(deadline)
+        if free.peak < smallest.peak:
+            without = format_bytes(free.peak, round_up=True)
+            lines.append(f"Without the pins {', '.join(map(repr, request.pins))}, the smallest needs {without}.")
+    fixes = [f'Raise memory_budget to "{need.replace(" ", "")}"', "add GPUs"]
+    fixes += ['pass recompute="auto"'] if request.recompute != "auto" and search.pricer.graph.training else []
+    lines.append(f"{', '.join(fixes)}, or capture a smaller batch.")
+    return InfeasibleError("\n  ".join(lines), smallest.peak)

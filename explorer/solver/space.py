@@ -1,0 +1,69 @@
+"""Everything that the solver may choose from, for one graph on one mesh."""
+
+from dataclasses import dataclass
+
+from explorer.graph import Graph, Node, ops
+from explorer.hardware import Cluster
+from explorer.schedule.windows import Window, windows_of
+from explorer.solver.folding import Segment, segments_of, twins_of
+from explorer.solver.groups import Grouping
+from explorer.solver.options import Option, options_of, prune
+from explorer.solver.pins import Pins, obeying, pinned_nodes
+from explorer.solver.recipes import restrict
+
+RECOMPUTE = ("auto", "none", "selective", "full")
+
+
+@dataclass(frozen=True)
+class Space:
+    """
+    Attributes:
+        options: For each group.
+        recompute: For each node that may run again: True if it must wherever that spares memory, else None.
+        keep_weights: For each forward window, whether it holds its gathered weights, or None to choose.
+    """
+
+    segments: list[Segment]
+    windows: list[Window]
+    grouping: Grouping
+    options: list[list[Option]]
+    recompute: dict[int, bool | None]
+    keep_weights: dict[int, bool | None]
+
+
+def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, recompute: str, exhaustive: bool) -> Space:
+    """With `exhaustive` nothing is folded, grouped or pruned: every node has every strategy."""
+    pinned = pinned_nodes(pins, graph, cluster)
+    segments = segments_of(graph)
+    windows = windows_of(graph, [segment.nodes for segment in segments])
+    policy = _recompute_policy(recompute, segments, windows)
+    if exhaustive:
+        segments = segments_of(graph, fold=False)
+    twin = twins_of(graph, segments, pinned)
+    grouping = Grouping(graph, twin, [n.id for n in graph.nodes if n.id in pinned or exhaustive and n.is_op])
+    options = [obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups]
+    if recipe:
+        options = restrict(recipe, grouping, options, cluster.shape, pinned)
+    elif not exhaustive:
+        options = prune(grouping, options, cluster.shape)
+    # FSDP gathers each unit again for its backward, but for the one that the backward starts with.
+    keep = {w: (recipe == "ddp" or w == len(segments)) if recipe else None for w in range(1, len(segments) + 1)}
+    return Space(segments, windows, grouping, options, policy, keep)
+
+
+def _recompute_policy(recompute: str, segments: list[Segment], windows: list[Window]) -> dict[int, bool | None]:
+    """"full" recomputes each repeated block. "selective" keeps attention and every second matmul, as torchtitan does."""
+    candidates = {
+        node.id for window in windows if window.backward for node in window.nodes
+        if node.phase == "forward" and not node.is_view
+    }
+    if recompute in ("auto", "none"):
+        return dict.fromkeys(candidates if recompute == "auto" else ())
+    policy: dict[int, bool | None] = {}
+    for segment in [segment for segment in segments if segment.count > 1] or segments:
+        kept: list[Node] = []
+        if recompute == "selective":
+            kept = [node for node in segment.nodes if node.op in ops.CONTRACTIONS][::2]
+            kept += [node for node in segment.nodes if node.op == ops.ATTENTION]
+        policy.update((node.id, True) for node in segment.nodes if node.id in candidates and node not in kept)
+    return policy
