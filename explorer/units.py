@@ -54,14 +54,17 @@ def parse_bandwidth(name: str, value: object) -> float:
     return float(number * _scale(match[1], match[2])) / (8 if bits else 1)
 
 
+def binary_unit(nbytes: float) -> tuple[str, int]:
+    """The largest unit that is not more than `nbytes`, and its size."""
+    return next(((unit, scale) for unit, scale in _BINARY if nbytes >= scale), ("B", 1))
+
+
 def format_bytes(nbytes: float, *, round_up: bool = False) -> str:
     """A size for people. With `round_up`, the text parses back to at least `nbytes`."""
-    for unit, scale in _BINARY:
-        if abs(nbytes) >= scale:
-            digits = 1 if abs(nbytes) >= 10 * scale else 2
-            number = math.ceil(nbytes / scale * 10**digits) / 10**digits if round_up else nbytes / scale
-            return f"{number:.{digits}f} {unit}"
-    return f"{nbytes:.0f} B"
+    unit, scale = binary_unit(nbytes)
+    digits = 0 if scale == 1 else 1 if nbytes >= 10 * scale else 2
+    number = math.ceil(nbytes / scale * 10**digits) / 10**digits if round_up else nbytes / scale
+    return f"{number:.{digits}f} {unit}"
 
 
 def format_time(seconds: float) -> str:

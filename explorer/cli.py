@@ -1,0 +1,108 @@
+"""`python -m explorer plan` and `python -m explorer replay`."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+import explorer
+from explorer.errors import ExplorerError
+
+MAX_CHECK_ERROR = 1e-4  # in float32; a 16-bit step is reported, and not judged
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m explorer", description="Plan how to shard a model, and run the plan.")
+    parser.add_argument("--version", action="version", version=explorer.__version__)
+    commands = parser.add_subparsers(required=True, metavar="{plan,replay}")
+
+    plan = commands.add_parser("plan", help="find a plan for a transformers model, and write it and its report")
+    plan.set_defaults(run=_plan)
+    plan.add_argument("model", help="a hub name, a folder, a config.json, or llama3-8b, llama3-70b or llama3-405b")
+    plan.add_argument("--gpu", required=True, help="such as H100-SXM-80GB or h100")
+    plan.add_argument("--mesh", required=True, help="axes, outermost first, such as dp=4,tp=2")
+    plan.add_argument("--memory-budget", help="per GPU, such as 20GiB (default: the GPU's memory less a reserve)")
+    plan.add_argument("--batch-size", type=int, required=True, help="of one micro-step, over all GPUs")
+    plan.add_argument("--seq-len", type=int)
+    plan.add_argument("--param-dtype", help="how weights are stored (default: float32)")
+    plan.add_argument("--compute-dtype", help="mixed precision, such as bf16")
+    plan.add_argument("--tf32", action=argparse.BooleanOptionalAction, default=False)
+    plan.add_argument("--gpus-per-node", type=int, default=8)
+    plan.add_argument("--network", help="per node, such as 3200Gb/s")
+    plan.add_argument("--recipe", help="price ddp, fsdp, hsdp or fsdp+tp instead of searching")
+    plan.add_argument("--recompute", help="auto, none, selective or full")
+    plan.add_argument("--optimizer", default="adamw", help="adamw, adam or sgd")
+    plan.add_argument("--grad-accum", type=int, default=1)
+    plan.add_argument("--time-limit", type=float, help="seconds for the solver")
+    plan.add_argument("--report", default="report.html", help="where to write the report (default: %(default)s)")
+    plan.add_argument("--plan", default="plan.json", help="where to write the plan (default: %(default)s)")
+
+    replay = commands.add_parser("replay", help="run a plan file, alone or under torchrun")
+    replay.set_defaults(run=_replay)
+    replay.add_argument("plan", help="a file from `plan` or from plan.save()")
+    replay.add_argument("--device", default="cuda", help="cuda or cpu (default: %(default)s)")
+    replay.add_argument("--mode", default="auto", help="auto, all_ranks or one_rank")
+    replay.add_argument("--steps", type=int, default=5, help="timed steps (default: %(default)s)")
+    replay.add_argument("--check", action="store_true", help="compare with the unsharded step")
+    replay.add_argument("--import", dest="modules", action="append", default=[], metavar="MODULE",
+                        help="import a module that defines and registers your own ops")
+    return parser
+
+
+def _mesh(text: str) -> dict[str, int]:
+    axes = [re.fullmatch(r"([^=:]+)[=:](\d{1,9})", part) for part in re.split(r"[,\s]+", re.sub(r"\s*([=:])\s*", r"\1", text.strip()))]
+    mesh = {axis[1]: int(axis[2]) for axis in axes if axis}
+    if len(mesh) != len(axes):
+        raise ExplorerError(f"--mesh {text!r} does not give each axis its own name and a size. Write it like dp=4,tp=2.")
+    return mesh
+
+
+def _plan(args: argparse.Namespace) -> int:
+    if os.path.realpath(args.plan) == os.path.realpath(args.report):
+        raise ExplorerError("--plan and --report are the same file. Give each its own.")
+    cluster = explorer.Cluster(args.gpu, _mesh(args.mesh), gpus_per_node=args.gpus_per_node, network=args.network)
+    graph = explorer.capture_hf(args.model, batch_size=args.batch_size, seq_len=args.seq_len,
+                                param_dtype=args.param_dtype, compute_dtype=args.compute_dtype)
+    names = ("memory_budget", "tf32", "recipe", "recompute", "optimizer", "grad_accum", "time_limit")
+    plan = explorer.solve(graph, cluster, **{name: getattr(args, name) for name in names})
+    print(plan)
+    print(f"Wrote {plan.save(args.plan)} and {plan.to_html(args.report)}")
+    return 0
+
+
+def _replay(args: argparse.Namespace) -> int:
+    from explorer.runtime.replay import replay_under_torchrun
+
+    for module in args.modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ExplorerError(f"can't import {module!r}: {error}. Put its folder on PYTHONPATH.") from error
+    plan = explorer.load(args.plan)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        run = replay_under_torchrun(plan, args.device, args.steps, args.check)
+    else:
+        run = explorer.run_on_gpus(plan, device=args.device, mode=args.mode, steps=args.steps, check=args.check)
+    if run is None:
+        return 0
+    print(run)
+    exact = not any(node.dtype in ("float16", "bfloat16") for node in plan.graph.nodes) and not plan.settings.reduce_dtype
+    if exact and (run.device == "CPU" or not plan.tf32) and (run.max_error or 0) > MAX_CHECK_ERROR:
+        print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # for consoles that lack × and µ
+    try:
+        return args.run(args)
+    except ExplorerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
