@@ -5,13 +5,14 @@ A rewrite runs on fake tensors with the recorder active. It gets the op's argume
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._decomp import decomposition_table
 
 from explorer.errors import ExplorerError
+from explorer.graph import ops
 from explorer.graph.dtypes import dtype_name
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def rewrite(*targets: Any) -> Callable[[Rewrite], Rewrite]:
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
     soft_margin_loss_backward log_sigmoid_forward log_sigmoid_backward glu glu_backward _prelu_kernel
-    _prelu_kernel_backward stack dot mv addmv addr _weight_norm_interface pixel_shuffle pixel_unshuffle
+    _prelu_kernel_backward stack dot vdot mv addmv addr pixel_shuffle pixel_unshuffle
     channel_shuffle nansum _euclidean_dist
 """.split()))
 def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
@@ -101,14 +102,24 @@ def cat(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.hold(result, recorder.builder.cast(recorder.read(joined), dtype_name(result.dtype)))
 
 
+def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """The dims from outermost to innermost, if the elements fill their memory exactly once."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    dense = all(shape[d] == 1 or strides[d] == math.prod(shape[e] for e in order[i + 1 :]) for i, d in enumerate(order))
+    return order if dense else None
+
+
 @rewrite(aten.as_strided.default, aten.as_strided_.default)
 def as_strided(recorder: "Recorder", func: Any, a: Args) -> Any:
-    """torch's own code uses it to restate the strides of dims of size 1."""
-    x = a["self"]
-    same = all(n == 1 or old == new for n, old, new in zip(x.shape, x.stride(), a["stride"], strict=False))
-    if same and list(x.shape) == list(a["size"]) and a["storage_offset"] in (None, x.storage_offset()):
-        return x if func._schema.is_mutable else aten.alias(x)
-    return NotImplemented
+    """torch's own code uses it to see the same elements in another shape or order, which needs no strides."""
+    x, size = a["self"], list(a["size"])
+    before, after = _memory_order(x.shape, x.stride()), _memory_order(size, a["stride"])
+    if before is None or after is None or x.numel() != math.prod(size) or a["storage_offset"] not in (None, x.storage_offset()):
+        return NotImplemented
+    if func._schema.is_mutable:
+        same = list(x.shape) == size and [d for d in before if size[d] > 1] == [d for d in after if size[d] > 1]
+        return x if same else NotImplemented
+    return x.permute(before).view([size[dim] for dim in after]).permute([after.index(d) for d in range(len(size))])
 
 
 @rewrite(aten.mean.default, aten.mean.dim)
@@ -135,6 +146,16 @@ def matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
         return result
     result = result if a["alpha"] == 1 else result * a["alpha"]
     return aten.add(result, a["self"], alpha=a["beta"]) if a["beta"] else result
+
+
+@rewrite(aten._grouped_mm.default)
+def grouped_matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
+    """A mixture of experts' matmul, in which `offsets` ends each expert's rows; or its weights' gradient."""
+    left, right, offsets = a["self"], a["mat2"], a["offs"]
+    if left.ndim != 2 or offsets is None or a["bias"] is not None:
+        return NotImplemented
+    shape = (left.shape[0], right.shape[-1]) if right.ndim == 3 else (len(offsets), left.shape[0], right.shape[1])
+    return recorder.call(ops.GROUPED_MATMUL, {"a": left, "b": right, "offsets": offsets}, (shape, left.dtype))[0]
 
 
 @rewrite(aten.embedding.default)

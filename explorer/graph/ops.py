@@ -24,6 +24,7 @@ CAST = "aten._to_copy.default"
 CLONE = "aten.clone.default"
 FULL = "aten.full.default"
 MATMUL = "explorer.matmul"
+GROUPED_MATMUL = "explorer.grouped_matmul"
 ATTENTION = "explorer.attention"
 ATTENTION_BACKWARD = "explorer.attention_backward"
 
@@ -34,7 +35,7 @@ VIEWS = frozenset(
 )
 CONVOLUTIONS = frozenset({"aten.convolution.default", "aten.convolution_backward.default"})
 # Ops that contract an activation with what is usually a weight.
-CONTRACTIONS = CONVOLUTIONS | {MATMUL, "explorer.embedding", "explorer.embedding_backward"}
+CONTRACTIONS = CONVOLUTIONS | {MATMUL, GROUPED_MATMUL, "explorer.embedding", "explorer.embedding_backward"}
 
 
 @cache

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
+import torch
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 LINK_EFFICIENCY = 0.72
@@ -23,13 +23,17 @@ class Span(NamedTuple):
     nodes: int
 
 
+def groups_along(mesh: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
+    """A row of ranks for each group. Ranks fill one node after another, the last axis fastest."""
+    grid = torch.arange(math.prod(mesh), device="cpu").view(mesh)
+    return grid.movedim(sorted(axes), list(range(-len(axes), 0))).reshape(-1, math.prod(mesh[axis] for axis in axes))
+
+
 @lru_cache(maxsize=1024)
 def span_of(mesh: tuple[int, ...], axes: tuple[int, ...], gpus_per_node: int) -> Span:
-    """The most spread-out of the groups along `axes`. Ranks fill one node after another, the last axis fastest."""
-    ranks = math.prod(mesh[axis] for axis in axes)
-    homes = np.arange(math.prod(mesh)).reshape(mesh) // gpus_per_node
-    groups = np.moveaxis(homes, sorted(axes), range(-len(axes), 0)).reshape(-1, ranks)
-    return Span(ranks, int(np.count_nonzero(np.diff(groups), axis=1).max()) + 1)
+    """The most spread-out of the groups along `axes`."""
+    nodes = groups_along(mesh, axes) // gpus_per_node
+    return Span(nodes.shape[1], int(nodes.diff().count_nonzero(1).max()) + 1)
 
 
 def collective_time(kind: str, nbytes: float, span: Span, link: float, network_per_gpu: float) -> float:

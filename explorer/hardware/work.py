@@ -32,6 +32,8 @@ def work_of(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
         terms = node.args["equation"].split("->")[0].split(",")
         sizes = {letter: n for term, shape in zip(terms, inputs, strict=False) for letter, n in zip(term, shape, strict=True)}
         return Work("matmul", 2 * math.prod(sizes.values()), nbytes, node.dtype)
+    if node.op == ops.GROUPED_MATMUL:
+        return Work("matmul", 2 * math.prod(inputs[0]) * inputs[1][-1], nbytes, node.dtype)
     if node.op in (ops.ATTENTION, ops.ATTENTION_BACKWARD):
         return Work("attention", _attention_flops(node, inputs), nbytes, node.dtype)
     if node.op in ops.CONVOLUTIONS:

@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.graph import ops
 from explorer.schedule.program import Compute
+from explorer.sharding.layout import Layout
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
+
+_WORTH_SAYING = 0.1  # of the weights
 
 
 class Figure(NamedTuple):
@@ -19,34 +22,46 @@ class Figure(NamedTuple):
 
 def sentence(plan: "Plan") -> str:
     graph, program, names = plan.graph, plan.program, plan.cluster.axis_names
-    weights = {graph.nodes[parameter.node].outputs[0].id: parameter.node for parameter in graph.parameters.values()}
-    # For each axis, the share of the weights that are stored split, and that are used split.
+    weights = {graph.nodes[parameter.node].outputs[0]: parameter.node for parameter in graph.parameters.values()}
+    # For each axis, the share of the weights that are stored split; that are used split; and that are used whole,
+    # on activations that are split.
     stored: Counter[int] = Counter()
-    used: Counter[int] = Counter()
-    for node in weights.values():
-        stored.update({axis: graph.nodes[node].outputs[0].numel for axes in plan.layout(node).dims for axis in axes})
-    buffers = {b.value: b for i in program.forward if isinstance(i, Compute) for b in map(program.buffers.__getitem__, i.inputs)}
-    for value in weights.keys() & buffers.keys():
-        numel = graph.nodes[weights[value]].outputs[0].numel
-        used.update({axis: numel for axes in buffers[value].layout.dims for axis in axes})
+    tensor: Counter[int] = Counter()
+    data: Counter[int] = Counter()
+    for value, node in weights.items():
+        stored.update(dict.fromkeys(_split_axes(plan.layout(node)), value.numel))
+    uses = 0
+    for run in (instruction for instruction in program.forward if isinstance(instruction, Compute)):
+        for value, buffer in zip(graph.nodes[run.node].inputs, run.inputs, strict=True):
+            if value in weights:
+                uses += value.numel
+                split = _split_axes(program.buffers[buffer].layout)
+                tensor.update(dict.fromkeys(split, value.numel))
+                data.update(dict.fromkeys(_split_axes(program.buffers[run.outputs[0]].layout) - split, value.numel))
 
-    def clause(what: str, sizes: Counter[int]) -> list[str]:
+    def clause(what: str, sizes: Counter[int], whole: int) -> list[str]:
         by_share: dict[str, list[str]] = {}
         for axis, size in sorted(sizes.items()):
-            if (share := size / graph.n_parameters) >= 0.01:
-                by_share.setdefault("" if share > 0.95 else f" ({share:.0%} of the weights)", []).append(names[axis])
-        return [f"{what} over {' and '.join(axes)}{share}" for share, axes in by_share.items()]
+            if (share := size / whole) >= _WORTH_SAYING:
+                by_share.setdefault("" if share > 1 - _WORTH_SAYING else f" ({share:.0%} of the weights)", []).append(names[axis])
+        where = " and ".join(f"over {' and '.join(axes)}{share}" for share, axes in by_share.items())
+        return [f"{what} {where}"] if where else []
 
-    batch = sorted({axis for given in graph.inputs.values() for axes in plan.layout(given.node).dims for axis in axes})
-    parts = [f"batch split over {' and '.join(names[axis] for axis in batch)}"] if batch else []
-    parts += clause("tensor parallel", used) + clause("weights sharded", stored - used)
-    if not stored or max(stored.values()) < 0.01 * graph.n_parameters:
+    parts = clause("data parallel", data, uses) + clause("tensor parallel", tensor, uses)
+    # Tensor parallelism already says that its weights are split.
+    sharded = Counter({axis: size for axis, size in stored.items() if tensor[axis] <= (1 - _WORTH_SAYING) * uses})
+    parts += clause("weights sharded", sharded, graph.n_parameters)
+    if not clause("", stored, graph.n_parameters):
         parts.append("weights replicated")
     if again := sum(t.time for i in program.backward if isinstance(i, Compute) and i.recomputed for t in i.tasks):
         share = again / sum(t.time for i in program.forward if isinstance(i, Compute) for t in i.tasks)
         parts.append(f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward recomputed")
-    text = ", ".join(parts) or "weights split"
-    return f"{text[0].upper()}{text[1:]}."
+    text = ", ".join(parts)
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _split_axes(layout: Layout) -> set[int]:
+    return {axis for axes in layout.dims for axis in axes}
 
 
 def figures(plan: "Plan") -> list[Figure]:

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from explorer.graph import Graph
+from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
 from explorer.schedule.pricing import StepSettings
-from explorer.schedule.program import Program
-from explorer.schedule.simulator import Simulation, simulate
+from explorer.schedule.program import Convert, Program
+from explorer.schedule.simulator import Event, Simulation, simulate
 from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:
@@ -73,6 +73,15 @@ class Plan:
     def layout(self, source: int) -> Layout:
         """How a parameter, buffer or input is stored, by its node."""
         return self.program.buffers[self.program.sources[source]].layout
+
+    def subject(self, event: Event) -> Node:
+        """The node whose tensor an event moves: for a gradient, its weight."""
+        node = self.graph.nodes[event.instruction.node]
+        if node.op == "gradient":
+            return self.graph.nodes[node.args["target"]]
+        if isinstance(event.instruction, Convert):
+            return self.graph.producer[self.program.buffers[event.instruction.source].value]
+        return node
 
     @property
     def placements(self) -> dict[str, dict[str, str]]:

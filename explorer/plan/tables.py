@@ -30,7 +30,10 @@ def node_table(plan: "Plan") -> pd.DataFrame:
         if task.link:
             times[node, "comm_time"] += task.time
             times[node, "exposed_comm_time"] += event.exposed
-            collectives[node][f"{task.kind}({', '.join(names[axis] for axis in task.axes)})"] = None
+            label = f"{task.kind}({', '.join(names[axis] for axis in task.axes)})"
+            collectives[node][label] = None
+            if (subject := plan.subject(event)).op == "parameter":
+                collectives[subject.id][label] = None
         else:
             again = isinstance(event.instruction, Compute) and event.instruction.recomputed
             times[node, "recompute_time" if again else "time"] += task.time
@@ -68,15 +71,11 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
     rows = []
     for event in plan.simulation.events:
         if (task := event.task).link:
-            target = event.instruction.target if isinstance(event.instruction, Convert) else None
-            tensor = node = graph.nodes[event.instruction.node]
-            if target is not None and node.op != "gradient":
-                tensor = graph.producer[program.buffers[target].value]
-            moved = 0 if target is None else moves.get(target, 0)
+            moved = moves.get(event.instruction.target, 0) if isinstance(event.instruction, Convert) else 0
             limit = "hidden" if not event.exposed else "prefetch window" if moved else "dependency"
             axes = tuple(plan.cluster.axis_names[axis] for axis in task.axes)
             rows.append((task.kind, axes, task.nbytes, task.time, task.time, event.exposed, limit, moved,
-                         event.start, event.section, tensor.name, node.name))
+                         event.start, event.section, plan.subject(event).name, graph.nodes[event.instruction.node].name))
     return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
 
 

@@ -1,14 +1,15 @@
 """The steps between two layouts, through torch.distributed."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from explorer.hardware.network import groups_along
 from explorer.runtime.kernels import Box
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout, Mesh, Shape, shape_of
@@ -23,12 +24,10 @@ class Collectives:
 
     def __init__(self, mesh: Mesh, axis_sets: Iterable[Sequence[int]]) -> None:
         self.mesh = mesh
-        self.coordinates = tuple(map(int, np.unravel_index(dist.get_rank(), mesh)))
+        self.coordinates = tuple(dist.get_rank() // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh))
         self.groups: dict[tuple[int, ...], Any] = {}
         for axes in sorted({tuple(sorted(axes)) for axes in axis_sets}):
-            grid = np.moveaxis(np.arange(dist.get_world_size()).reshape(mesh), axes, range(-len(axes), 0))
-            members = grid.reshape(-1, np.prod([mesh[axis] for axis in axes])).tolist()
-            self.groups[axes] = dist.new_subgroups_by_enumeration(members)[0]
+            self.groups[axes] = dist.new_subgroups_by_enumeration(groups_along(mesh, axes).tolist())[0]
 
     def box(self, layout: Layout, shape: Shape) -> Box:
         return layout.box(shape, self.mesh, self.coordinates)
@@ -43,6 +42,7 @@ class Collectives:
 
     def take(self, step: Step, tensor: Tensor, shape: Shape, *, ours: bool) -> Tensor:
         """`ours` says that `tensor` is an intermediate, which may be overwritten."""
+        tensor = tensor.resolve_conj().resolve_neg()
         mine, wanted = self.box(step.before, shape), self.box(step.after, shape)
         if step.kind == "slice":
             return tensor[_relative(wanted, mine)].clone(memory_format=torch.contiguous_format)

@@ -128,7 +128,7 @@ class Executor:
         shape = self._shape(self.program.buffers[instruction.source].value)
         tensor = source.to(torch_dtype(instruction.wire_dtype))
         for step in instruction.steps:
-            ours = tensor.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
+            ours = instruction.overwrites or tensor.untyped_storage().data_ptr() != source.untyped_storage().data_ptr()
             tensor = self._streams[instruction.background].take(step, tensor, shape, ours=ours)
         return tensor.to(torch_dtype(instruction.dtype))
 

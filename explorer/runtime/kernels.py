@@ -1,5 +1,6 @@
 """One node on one rank's tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -45,6 +46,17 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, equation: str) -> list[Ten
     return [result if bias is None else result + bias]
 
 
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> list[Tensor]:
+    """One matmul for each expert: torch's grouped kernel takes only some dtypes and alignments."""
+    groups = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
+    if b.ndim == 2:
+        return [torch.stack([a[:, rows] @ b[rows] for rows in groups])]
+    result = a.new_zeros(a.shape[0], b.shape[2])
+    for rows, weight in zip(groups, b, strict=True):
+        torch.mm(a[rows], weight, out=result[rows])
+    return [result]
+
+
 def _within(index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     """Indices relative to this rank's part of a dim, 0 where they are outside it; and where that is."""
     outside = (index < part.start) | (index >= part.stop)
@@ -86,6 +98,7 @@ def _rows(node: Node, local: Local) -> slice | None:
 
 OWN_OPS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
     ops.MATMUL: lambda node, local: matmul,
+    ops.GROUPED_MATMUL: lambda node, local: grouped_matmul,
     ops.ATTENTION: lambda node, local: attention.attention,
     ops.ATTENTION_BACKWARD: lambda node, local: attention.attention_backward,
     "explorer.embedding": lambda node, local: partial(embedding, _rows(node, local)),
@@ -107,13 +120,14 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
     shapes = [shape_of(box) for box in local.outputs]
     dtypes = [torch_dtype(value.dtype) for value in node.outputs]
     boxes = zip([*local.inputs, *local.outputs], node.inputs + node.outputs, strict=True)
-    if not local.share and any(0 in shape_of(box) and value.numel for box, value in boxes):
+    # A rank with no rows still takes part in an exchange, unless its whole group has no channels.
+    exchanges = local.share and ("dim" in node.args or shape_of(local.inputs[0])[1])
+    if not exchanges and any(0 in shape_of(box) and value.numel for box, value in boxes):
         return _with_empty_share(node, shapes, dtypes, device)
     args = dict(node.args)
     if node.op.startswith("aten.") and shapes[0] != node.shape:
         args.update({name: shapes[0] for name in _SHAPE_ARGS if isinstance(args.get(name), tuple)})
-        args.update({"N": shape_of(local.inputs[0])[0]} if "HxW" in args else {})
-    elif "HxW" in args:  # the backward of a group norm may return only its weights' gradients
+    if "HxW" in args:  # a group norm
         args["N"] = shape_of(local.inputs[0])[0]
     function: Callable[..., Sequence[Tensor]]
     if node.op in OWN_OPS:
@@ -143,5 +157,14 @@ def _torch_op(op: str, /, **kwargs: Any) -> list[Tensor]:
 
 
 def _with_empty_share(node: Node, shapes: list[tuple[int, ...]], dtypes: list[torch.dtype], device: torch.device) -> Kernel:
-    """This rank has none of a split factor. Each output is empty, or a partial sum to which it adds nothing."""
-    return lambda tensors: [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    """This rank has none of a split factor. Each output is empty, or a partial sum with only what is added to it."""
+    name = "bias" if node.op in ops.CONTRACTIONS else "self" if "index_put" in node.op else ""
+    added = node.args.get(name)
+
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        results = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        if added is not None:
+            (results[0].movedim(1, -1) if node.op in ops.CONVOLUTIONS else results[0]).add_(tensors[added.index])
+        return results
+
+    return run

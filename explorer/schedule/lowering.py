@@ -120,7 +120,7 @@ class _Lowering:
         target = self._allocate(value, layout, how.nbytes, kind)
         background = hide and how.communicates
         source = self.current[value.id]
-        return Convert(node.id, source, target, how.steps, how.wire_dtype, how.dtype, background, how.scratch, how.tasks)
+        return Convert(node.id, source, target, how.steps, how.wire_dtype, how.dtype, background, how.overwrites, how.scratch, how.tasks)
 
     def _fetch(self, node: Node, value: Value, layout: Layout, window: int) -> int:
         """The buffer that has `value` in `layout`. Users in one window share a conversion."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from explorer.graph import Graph, Node, Value
+from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
 from explorer.hardware.compute import kernel_time, streaming_time
@@ -32,6 +32,7 @@ class Conversion(NamedTuple):
     steps: tuple[Step, ...]
     wire_dtype: str
     dtype: str
+    overwrites: bool
     tasks: tuple[Task, ...]
     nbytes: int
     scratch: int
@@ -86,13 +87,19 @@ class Pricer:
 
     def use(self, value: Value, source: Layout, target: Layout) -> Conversion | None:
         """What it takes to use a value in another layout. A weight is cast before it is gathered."""
-        return self._conversion(value.shape, source, target, self.stored_dtype(value), value.dtype, value.dtype)
+        return self._conversion(value.shape, source, target, False, self.stored_dtype(value), value.dtype, value.dtype)
 
     def gradient(self, sink: Node, source: Layout, target: Layout) -> Conversion | None:
         """What it takes to reduce a gradient into the layout and dtype of its weight."""
         value, stored = sink.inputs[0], self.stored_dtype(self.graph.nodes[sink.args["target"]].outputs[0])
         wire = self.settings.reduce_dtype if source.partial and self.settings.reduce_dtype else value.dtype
-        return self._conversion(value.shape, source, target, value.dtype, wire, stored)
+        return self._conversion(value.shape, source, target, self._has_one_reader(value), value.dtype, wire, stored)
+
+    def _has_one_reader(self, value: Value) -> bool:
+        maker = self.graph.producer[value.id]
+        if len(self.graph.consumers[value.id]) > 1 or not maker.is_op:
+            return False
+        return not maker.is_view or maker.op == ops.RESHAPE and self._has_one_reader(maker.inputs[0])
 
     def store(self, sink: Node, layout: Layout) -> tuple[Task, ...]:
         if not self.is_accumulated(sink):
@@ -117,14 +124,14 @@ class Pricer:
         time = self.cluster.collective_time(kind, nbytes, [self.cluster.axis_names[axis] for axis in axes])
         return Task(kind, time, "network" if self.cluster.span(axes).nodes > 1 else "node", axes, nbytes)
 
-    def _conversion(self, shape: Shape, source: Layout, target: Layout, *dtypes: str) -> Conversion | None:
+    def _conversion(self, shape: Shape, source: Layout, target: Layout, overwrites: bool, *dtypes: str) -> Conversion | None:
         if source == target and dtypes[0] == dtypes[1] == dtypes[2]:
             return None
-        if (key := (shape, source, target, dtypes)) not in self._conversions:
-            self._conversions[key] = self._price(shape, source, target, *dtypes)
+        if (key := (shape, source, target, overwrites, dtypes)) not in self._conversions:
+            self._conversions[key] = self._price(shape, source, target, overwrites, *dtypes)
         return self._conversions[key]
 
-    def _price(self, shape: Shape, source: Layout, target: Layout, first: str, wire: str, last: str) -> Conversion:
+    def _price(self, shape: Shape, source: Layout, target: Layout, overwrites: bool, first: str, wire: str, last: str) -> Conversion:
         steps = steps_between(source, target, shape, self.mesh)
         tasks: list[Task] = []
         held = peak = 0  # the intermediate in hand, and the most that is allocated at once
@@ -142,7 +149,7 @@ class Pricer:
             if not step.is_collective:
                 copy(after, after)
             elif step.kind == "all_reduce":
-                if not held:  # it works in place, and the source is not ours to overwrite
+                if not held and not overwrites:  # it works in place
                     copy(before, before)
                 tasks.append(self._collective(step.kind, before, step.axes))
             else:
@@ -160,7 +167,7 @@ class Pricer:
         nbytes = self.numel(shape, target) * itemsize(last)
         if wire != last:
             copy(self.numel(shape, target) * itemsize(wire), nbytes)
-        return Conversion(steps, wire, last, tuple(tasks), nbytes, peak - nbytes)
+        return Conversion(steps, wire, last, overwrites, tuple(tasks), nbytes, peak - nbytes)
 
 
 def _both(step: Step) -> tuple[tuple[int, ...], ...]:

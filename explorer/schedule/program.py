@@ -46,7 +46,8 @@ class Convert:
     """Cast to `wire_dtype`, take the steps, and cast to `dtype`, for the sake of `node`.
 
     In the background it runs beside the compute, after earlier ones there, and `target` is ready after its `Wait`.
-    `scratch` is what it allocates beyond its target, until it is done.
+    If it `overwrites`, nothing else reads the source, and an all-reduce works in place. `scratch` is what it allocates
+    beyond its target until it is done, which is negative where the target takes over the source's memory.
     """
 
     node: int
@@ -56,6 +57,7 @@ class Convert:
     wire_dtype: str
     dtype: str
     background: bool
+    overwrites: bool
     scratch: int
     tasks: tuple[Task, ...]
 

@@ -1,7 +1,7 @@
 """The predicted timeline and memory of a program.
 
-A rank has a compute stream and a background stream, each in order. Two collectives on one kind of link share it
-equally. A background collective slows the compute a little, and a background copy takes the whole GPU.
+A rank has a compute stream and a background stream, each in order. A link carries one collective's bytes at a time,
+a blocking one's first. A background collective slows the compute a little, and a background copy takes the whole GPU.
 """
 
 from collections import deque
@@ -66,7 +66,7 @@ class _Streams:
         front_rate = back_rate = 1.0
         if front and back:
             if front.task.link and front.task.link == back.task.link:
-                front_rate = back_rate = 0.5
+                back_rate = 0.0
             elif not front.task.link:
                 front_rate = 1 - COMPUTE_SLOWDOWN if back.task.link else 0.0
         running = [(event, rate) for event, rate in ((front, front_rate), (back, back_rate)) if event and rate]
@@ -78,7 +78,7 @@ class _Streams:
             stalls = self.result.stalls
             start = stalls.pop()[0] if stalls and stalls[-1][1] == self.now else self.now
             stalls.append((start, self.now + span))
-        if back and back.start < 0:
+        if back and back_rate and back.start < 0:
             back.start = self.now
         self.now += span
         if back and back.left <= 0:

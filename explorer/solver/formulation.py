@@ -237,7 +237,7 @@ class Formulation:
                 weighted((-how.nbytes, share) for how, _, share in later),
             )
 
-        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(("gradient", id(cases)), make)
+        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(("gradient", id(cases), self._twin[node.id]), make)
         ledger.blocking[window][blocking] += 1
         ledger.background[window + 1][background] += 1
         ledger.hold(at_once, point - 1, point)

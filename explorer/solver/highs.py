@@ -12,6 +12,14 @@ from explorer.errors import ExplorerError
 from explorer.solver.linear import Model
 
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
+# The LP is nearly integral, so strong branching, cuts below the root and sub-MIP heuristics cost more than they save.
+_OPTIONS = {
+    "mip_pscost_minreliable": 0,
+    "mip_allow_cut_separation_at_nodes": False,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_feasibility_jump": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 
 
 class OutOfTime(Exception):
@@ -57,7 +65,7 @@ class Highs:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about statuses that are read below
-                problem.solve(solver=cp.HIGHS, warm_start=False, mip_rel_gap=gap, time_limit=min(left, 1e9))
+                problem.solve(solver=cp.HIGHS, warm_start=False, mip_rel_gap=gap, time_limit=min(left, 1e9), **_OPTIONS)
         except cp.SolverError as error:
             if time.monotonic() >= deadline:
                 raise OutOfTime from error

@@ -10,7 +10,7 @@ from explorer.schedule.simulator import Simulation
 from explorer.sharding.signature import rule_for
 from explorer.units import format_bytes, format_time
 
-_TF32_OPS = ops.CONVOLUTIONS | {ops.MATMUL, ops.ATTENTION}
+_TF32_OPS = ops.CONVOLUTIONS | {ops.MATMUL, ops.GROUPED_MATMUL, ops.ATTENTION}
 
 
 def unknown_ops(graph: Graph, simulation: Simulation) -> list[str]:
@@ -45,6 +45,8 @@ def hardware_notes(graph: Graph, cluster: Cluster, budget: int) -> list[str]:
     if cluster.network is None and cluster.n_gpus > cluster.gpus_per_node:
         rate = cluster.node_network * 8e-9
         notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
+    if cluster.n_gpus > 1 and any(node.op == ops.GROUPED_MATMUL for node in graph.nodes):
+        notes.append("Expert parallelism is not searched: every GPU's experts see the whole batch, so a faster layout may exist.")
     if budget > gpu.memory:
         notes.append(f"The budget is more than the {format_bytes(gpu.memory)} that this GPU has.")
     return notes

@@ -1,7 +1,7 @@
 """Solving the MILP under a budget, with the simulator having the last word."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -15,8 +15,7 @@ from explorer.solver.highs import Answer, Highs, OutOfTime
 from explorer.solver.linear import ONE, Expr
 from explorer.solver.space import Space
 
-_SMALL = 2500  # variables
-_GAP_SMALL, _GAP_LARGE = 1e-6, 3e-3
+_GAPS = ((1000, 1e-6), (3000, 2e-4), (math.inf, 2e-3))  # the gap to prove, by the most variables
 _MEMORY_SCALE = 1000.0
 _TIGHTENINGS = 6
 
@@ -45,7 +44,7 @@ class Search:
         self._peak = self.problem.model.variable(np.inf)
         self.problem.memory.sizes.resize(self.problem.memory.sizes.shape[0], len(self.problem.model.upper))
         self._highs = Highs(self.problem.model)
-        self._gap = _GAP_SMALL if len(self.problem.model.upper) < _SMALL else _GAP_LARGE
+        self._gap = next(gap for most, gap in _GAPS if len(self.problem.model.upper) <= most)
         self._smallest: tuple[Found, float] | None = None
 
     def fastest(self, budget: float, deadline: float = math.inf) -> Found | None:
@@ -65,9 +64,7 @@ class Search:
         answer = self._minimize(objective, model_peak, deadline)
         if answer and (found := self._simulated(answer)).peak <= budget:
             return found
-        return Found(smallest.program, smallest.simulation, smallest.peak, smallest.objective, 0.0) if not answer else (
-            Found(smallest.program, smallest.simulation, smallest.peak, smallest.objective, found.bound)
-        )
+        return replace(smallest, bound=found.bound if answer else 0.0)
 
     def smallest(self, deadline: float = math.inf) -> Found:
         return self._least_memory(deadline)[0]

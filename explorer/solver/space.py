@@ -40,7 +40,7 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, rec
     if exhaustive:
         segments = segments_of(graph, fold=False)
     twin = twins_of(graph, segments, pinned)
-    grouping = Grouping(graph, twin, [n.id for n in graph.nodes if n.id in pinned or exhaustive and n.is_op])
+    grouping = Grouping(graph, twin, [n.id for n in graph.nodes if n.id in pinned or exhaustive])
     options = [obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups]
     if recipe:
         options = restrict(recipe, grouping, options, cluster.shape, pinned)

@@ -8,8 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from explorer.plan.plan import Plan
-from explorer.schedule.program import MEMORY_KINDS, Compute, Convert
-from explorer.schedule.simulator import Event
+from explorer.schedule.program import MEMORY_KINDS, Compute
 from explorer.units import binary_unit
 from explorer.views.folded import TIMES
 
@@ -30,7 +29,7 @@ def _text(name: str) -> str:
 def _figure(height: int) -> go.Figure:
     """Mid-grey on no background reads on a light page and on a dark one."""
     return go.Figure(layout={
-        "template": {"layout": {name: {"gridcolor": "rgba(128,128,128,0.2)", "zeroline": False, "automargin": True} for name in ("xaxis", "yaxis")}},
+        "template": {"layout": {name: {"gridcolor": "rgba(128,128,128,0.2)", "zeroline": False, "automargin": True, "ticklabelstandoff": 6} for name in ("xaxis", "yaxis")}},
         "height": height,
         "margin": {"l": 10, "r": 20, "t": 10, "b": 10},
         "font": {"family": "system-ui, sans-serif", "color": "#747b85", "size": 12},
@@ -71,7 +70,7 @@ def _bars(plan: Plan) -> dict[str, list[_Bar]]:
         node = graph.nodes[event.instruction.node]
         if event.task.link:
             axes = " × ".join(plan.cluster.axis_names[axis] for axis in event.task.axes)
-            bars["communication"].append(_Bar(f"over {axes}", f"{event.task.kind} of {_moved(plan, event)}", event.start, event.end))
+            bars["communication"].append(_Bar(f"over {axes}", f"{event.task.kind} of {plan.subject(event).name}", event.start, event.end))
         elif not event.background:
             again = isinstance(event.instruction, Compute) and event.instruction.recomputed
             kind = "recompute" if again else event.section
@@ -83,13 +82,6 @@ def _bars(plan: Plan) -> dict[str, list[_Bar]]:
             last = kind, label
     bars["exposed"] = [_Bar("compute", "waiting for communication", *stall) for stall in plan.simulation.stalls]
     return bars
-
-
-def _moved(plan: Plan, event: Event) -> str:
-    node = plan.graph.nodes[event.instruction.node]
-    if isinstance(event.instruction, Convert) and node.op != "gradient":
-        node = plan.graph.producer[plan.program.buffers[event.instruction.source].value]
-    return node.name
 
 
 def timeline_figure(plan: Plan) -> go.Figure:

@@ -15,6 +15,12 @@ def matmul(node: Node) -> Signature:
     return replace(plain, inputs=[*plain.inputs, broadcast(plain.outputs[0], node.inputs[2])], additive=(2,))
 
 
+@rule(ops.GROUPED_MATMUL)
+def grouped_matmul(node: Node) -> Signature:
+    """Which rows go to which expert depends on the data, so rows and experts stay whole."""
+    return Signature.parse("_k,_kn,_->_n" if len(node.shape) == 2 else "k_,_n,_->_kn")
+
+
 @rule("convolution convolution_backward")
 def convolution(node: Node) -> Signature:
     """The channels of a grouped convolution stay whole."""

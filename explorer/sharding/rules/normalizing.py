@@ -15,6 +15,12 @@ def along_a_dim(node: Node) -> Signature:
     return aligned(node, dims_of(node.args["dim"], len(node.shape)))
 
 
+@rule("_weight_norm_interface _weight_norm_interface_backward")
+def weight_norm(node: Node) -> Signature:
+    rank = len(node.shape)
+    return aligned(node, set(range(rank)) - dims_of(node.args["dim"], rank))
+
+
 @rule("_fft_r2c _fft_c2r _fft_c2c")
 def fourier(node: Node) -> Signature:
     return aligned(node, dims_of(node.args["dim"], len(node.shape)))

@@ -1,0 +1,118 @@
+import copy
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import explorer
+from explorer.plan import file
+from tests.helpers import h100s, random_plan, replay_all
+from tests.models import call
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return explorer.solve(explorer.capture(*call("ignored_labels")), h100s(2, 2), recipe="fsdp+tp", tf32=True, pins={"head.bias": {"dp": "S(0)"}})
+
+
+@pytest.mark.parametrize("name", ["constants", "batch_norms", "indexing", "complex_numbers", "transformer"])
+def test_a_plan_round_trips(tmp_path, name):
+    saved = random_plan(explorer.capture(*call(name)), h100s(2, 2), random.Random(0))
+    loaded = explorer.load(saved.save(tmp_path / "plan.json"))
+    assert (loaded.program, loaded.cluster, loaded.placements) == (saved.program, saved.cluster, saved.placements)
+    assert loaded.nodes().equals(saved.nodes()) and repr(loaded) == repr(saved)
+    assert [node.args for node in loaded.graph.nodes] == [node.args for node in saved.graph.nodes]
+    assert loaded.graph.constants == saved.graph.constants and loaded.graph.tensors == {}
+
+
+def test_a_file_of_each_format_version_opens_and_replays():
+    paths = [DATA / f"plan-v{version}.json" for version in range(1, file.VERSION + 1)]
+    plans = [explorer.load(path) for path in paths]
+    for path, plan, run in zip(paths, plans, replay_all(plans), strict=True):
+        assert plan.step_time == json.loads(path.read_text())["plan"]["step_time"]
+        assert plan.tf32 and plan.placements["lm_head.weight"] == {"tp": "S(0)", "dp": "S(0)"}
+        assert run.max_error < 1e-4 and 4 < run.loss < 6
+
+
+def test_loading_and_replaying_need_only_torch(tmp_path):
+    for name in ("cvxpy", "plotly", "pandas", "transformers", "scipy", "jinja2", "ipywidgets", "cloudpickle", "numpy"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name={name!r})")
+    command = [sys.executable, "-m", "explorer", "replay", str(DATA / "plan-v1.json"), "--device", "cpu", "--steps", "1", "--check"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0 and "Largest relative error" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(("damage", "message"), [
+    (lambda text: text[: len(text) // 2], "cut short"),
+    (lambda text: "", "cut short"),
+    (lambda text: "[" * 10**6, "nested too deeply"),
+    (lambda text: "{}", "not a plan"),
+    (lambda text: text.replace('"version":1', '"version":99'), "newer.*Upgrade"),
+    (lambda text: text.replace('"type":"Free"', '"type":"Exec"', 1), "corrupt"),
+    (lambda text: text.replace('"name":"float32"', '"name":"load"', 1), "not a dtype"),
+    (lambda text: text.replace('"dp":2', '"dp":3'), "ranks are not the mesh's"),
+])
+def test_a_damaged_file_is_refused(tmp_path, plan, damage, message):
+    (tmp_path / "plan.json").write_text(damage(file.dumps(plan)))
+    with pytest.raises(explorer.ExplorerError, match=message):
+        explorer.load(tmp_path / "plan.json")
+
+
+def test_a_missing_or_huge_file_is_refused(tmp_path):
+    with (tmp_path / "huge").open("wb") as huge:
+        huge.truncate(file.MAX_BYTES + 1)
+    for name, message in {"huge": "at most 256 MiB", "absent": "Check the path", ".": "not a file"}.items():
+        with pytest.raises(explorer.ExplorerError, match=message):
+            explorer.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("op", ["os.system.default", "aten.from_file.default", "aten.save.default", "aten.add_.Tensor", "aten.add.__class__", "eval"])
+def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
+    (tmp_path / "plan.json").write_text(file.dumps(plan).replace("aten.neg.default", op))
+    with pytest.raises(explorer.ExplorerError, match="not an op that Explorer knows"):
+        explorer.run_on_gpus(explorer.load(tmp_path / "plan.json"), device="cpu")
+
+
+def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
+    rng, original = random.Random(0), json.loads(file.dumps(plan))
+    junk = [None, True, -1, 0, 1, 7, 2**70, 1e308, float("nan"), "", "x", "float32", [], [[]], [0], {}, {"type": "Operand", "index": 9}]
+    refused = 0
+    for _ in range(1200):
+        document = parent = copy.deepcopy(original)
+        key = "plan"
+        while isinstance(parent[key], list | dict) and parent[key] and rng.random() < 0.93:
+            parent = parent[key]
+            keys = list(parent) if isinstance(parent, dict) else range(len(parent))
+            key = rng.choices(keys, [len(str(parent[k])) ** 0.5 for k in keys])[0]
+        if rng.random() < 0.2:
+            del parent[key]
+        else:
+            parent[key] = rng.choice(junk)
+        (tmp_path / "plan.json").write_text(json.dumps(document))
+        try:
+            loaded = explorer.load(tmp_path / "plan.json")
+        except explorer.ExplorerError:
+            refused += 1
+        else:
+            assert len(loaded.nodes()) == len(plan.graph.nodes) and repr(loaded) and len(loaded.collectives())
+    assert refused > 700
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, plan, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "plan.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    for write in (plan.save, plan.to_html):
+        with pytest.raises(explorer.ExplorerError, match="No space left"):
+            write(tmp_path / "plan.json")
+        with pytest.raises(explorer.ExplorerError, match="folder that exists"):
+            write(tmp_path / "absent" / "plan.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

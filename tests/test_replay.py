@@ -1,0 +1,180 @@
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from explorer.runtime import attention
+from explorer.runtime.devices import tf32_set_to
+from explorer.runtime.executor import Executor
+from explorer.runtime.launch import on_ranks
+from tests.architectures import small_call
+from tests.helpers import Step, assert_matches, h100s, mlp_graph, one_device, random_plan, replay_all, tight_plan
+
+
+@pytest.mark.parametrize("recipe", [None, "fsdp+tp"])
+def test_a_small_llama_matches_one_device(recipe):
+    example = small_call("llama", num_hidden_layers=3)
+    graph = explorer.capture(*example)
+    plan = explorer.solve(graph, h100s(2, 2), recipe=recipe, tf32=True) if recipe else tight_plan(graph, h100s(2, 2), 1.15)
+    run = explorer.run_on_gpus(plan, device="cpu", check=True, steps=2)
+    assert_matches(one_device(*example), run)
+    assert sum("S" in str(placement) for placement in plan.placements.values()) > len(plan.placements) / 2
+    assert (run.mode, run.tf32) == ("all_ranks", plan.tf32) and run.step_time > 0
+    assert 0.9 * plan.peak_memory < run.peak_memory <= 1.02 * plan.peak_memory
+    moved = [kind for span in run.timeline for kind in span.kind.split("+") if kind.startswith(("all_", "reduce_"))]
+    assert 0.9 * len(plan.collectives()) < len(moved) <= len(plan.collectives())
+    assert "measured" in repr(run) and "predicted" in repr(run)
+
+
+def test_mixed_precision_follows_a_cast_model():
+    model, args, kwargs = small_call("llama")
+    plan = explorer.solve(explorer.capture(model, args, kwargs, compute_dtype="bf16"), h100s(2), recipe="fsdp", reduce_dtype="fp32")
+    (run,) = replay_all([plan])
+    assert {gradient.dtype for gradient in run.gradients.values()} == {torch.float32}
+    assert_matches(one_device(model, args, kwargs), run, tolerance=0.08)
+
+
+def test_one_rank_plays_a_large_cluster():
+    plan = explorer.solve(mlp_graph(512, 256, 256, 256), h100s(16, 4), recipe="fsdp+tp")
+    run = explorer.run_on_gpus(plan, device="cpu", mode="one_rank", steps=1)
+    assert (run.mode, run.loss) == ("one_rank", None) and "Communication was not measured" in repr(run)
+    assert 0.5 * plan.peak_memory < run.peak_memory <= plan.peak_memory
+
+
+def test_replays_that_can_not_run_say_what_to_do(monkeypatch):
+    plan = explorer.solve(mlp_graph(4, 4, 4), h100s(2))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(explorer.ExplorerError, match=r'(?s)no CUDA GPU.*device="cpu".*python -m explorer replay'):
+        explorer.run_on_gpus(plan)
+    with pytest.raises(explorer.ExplorerError, match="no true result to check"):
+        explorer.run_on_gpus(plan, device="cpu", mode="one_rank", check=True)
+    with pytest.raises(explorer.ExplorerError, match="CPU ranks of 1.00 TiB each"):
+        explorer.run_on_gpus(replace(plan, peak_memory=2**40), device="cpu")
+
+
+def test_tf32_is_put_back():
+    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    before = [switch.fp32_precision for switch in switches]
+    for enabled, precision in ((True, "tf32"), (False, "ieee")):
+        with pytest.raises(KeyError), tf32_set_to(enabled):
+            assert [switch.fp32_precision for switch in switches] == [precision] * 2
+            raise KeyError
+        assert [switch.fp32_precision for switch in switches] == before
+
+
+def dropout_plan():
+    """The loss is the sum of what dropout keeps, so the weight's gradient is the mask of the backward."""
+    model = Step(lambda m: (kept := m.drop(m.weight * 1), kept.square().sum() / 4)[1], drop=nn.Dropout(0.5), weight=nn.Parameter(torch.ones(8, 64)))
+    pins = {name: {"dp": "S(0)", "tp": "R"} for name in ("weight", "drop:native_dropout")}
+    return explorer.solve(explorer.capture(model), h100s(2, 2), recompute="full", pins=pins)
+
+
+def _two_steps_of_dropout(device):
+    plan, found = dropout_plan(), []
+    assert plan.nodes().set_index("name").recompute_time["drop:native_dropout"] > 0
+    executor = Executor(plan, device)
+    for _ in range(2):
+        executor.forward_and_backward()
+        found.append((*executor.results.values(), *executor.gradients.values()))
+    everyone = [None] * 4
+    torch.distributed.all_gather_object(everyone, found)
+    return everyone
+
+
+def test_dropout_masks_agree_on_replicas_differ_on_shards_and_repeat_when_recomputed():
+    ranks = on_ranks(_two_steps_of_dropout, "cpu", 4, 4)
+    masks = [first[1] != 0 for first, _ in ranks]
+    assert torch.equal(masks[0], masks[1]) and torch.equal(masks[2], masks[3]) and not torch.equal(masks[0], masks[2])
+    assert ranks[0][0][0] == masks[0].sum() + masks[2].sum()
+    assert 0.35 < masks[0].float().mean() < 0.65 and not torch.equal(masks[0], ranks[0][1][1] != 0)
+
+
+def test_a_model_with_dropout_checks_against_the_same_masks():
+    graph = explorer.capture(*small_call("bert", hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2, num_hidden_layers=1))
+    first, second = replay_all([random_plan(graph, h100s(2, 2), random.Random(0)), explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp", recompute="full")])
+    assert max(first.max_error, second.max_error) < 1e-4 and first.loss == pytest.approx(second.loss)
+
+
+def test_attention_with_dropout_differentiates_its_own_mask():
+    q, k, v, grad = torch.randn(4, 2, 2, 5, 4, dtype=torch.float64).unbind()
+    options = {"dropout_p": 0.5, "is_causal": False, "scale": None}
+    torch.manual_seed(1)
+    out, lse = attention.attention(q, k, v, None, **options)
+    torch.manual_seed(1)
+    grad_v = attention.attention_backward(grad, q, k, v, None, out, lse, False, **options)[2]
+    assert (grad_v * v).sum() == pytest.approx((grad * out).sum())  # the output is linear in v
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_the_cuda_attention_calls_fit_torchs_schemas(kernel, monkeypatch):
+    monkeypatch.setattr(attention, "pick_kernel", lambda *args: kernel)
+    q, k = (torch.empty(2, heads, 40, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    mask = torch.empty(2, 1, 40, 40, device="meta", dtype=torch.bool) if kernel == "efficient" else None
+    options = {"dropout_p": 0.0, "is_causal": mask is None, "scale": 0.1}
+    out, lse = attention.attention(q, k, k, mask, **options)
+    grads = attention.attention_backward(q, q, k, k, mask, out, lse, False, **options)
+    assert [t.shape for t in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+
+
+def _fail(device):
+    if torch.distributed.get_rank() == 1:
+        raise ZeroDivisionError("on purpose")
+    torch.distributed.barrier()
+
+
+def _die(device):
+    if torch.distributed.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(("work", "message"), [(_fail, r"(?s)rank 1 failed.*ZeroDivisionError: on purpose"), (_die, "rank 1 was killed")])
+def test_a_failing_rank_ends_them_all(work, message):
+    with pytest.raises(explorer.ExplorerError, match=message):
+        on_ranks(work, "cpu", 2, 2)
+    assert not [p for p in psutil.process_iter(["cmdline"]) if "explorer.runtime.ranks" in (p.info["cmdline"] or ())]
+
+
+SCRIPT = """
+import explorer, torch
+
+@torch.library.custom_op("mine::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * FACTOR
+
+FACTOR = 2
+double.register_fake(torch.empty_like)
+double.register_autograd(lambda ctx, grad: double(grad))
+model, x = torch.nn.Linear(4, 4), torch.randn(6, 4)
+graph = explorer.capture(model, (x,), loss_fn=lambda y: double(y).sum())
+run = explorer.run_on_gpus(explorer.solve(graph, explorer.Cluster("h100", {"x": 2})), device="cpu", steps=STEPS)
+print("agrees:", abs(run.loss - 2 * model(x).sum().item()) < 1e-4)
+"""
+
+
+def test_a_script_with_no_main_guard_and_its_own_op(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT.replace("STEPS", "1"))
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "agrees: True\n", done.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_end_with_their_caller(tmp_path, stop):
+    (tmp_path / "script.py").write_text(SCRIPT.replace("STEPS", "10**9"))
+    caller = psutil.Popen([sys.executable, "script.py"], cwd=tmp_path, stderr=subprocess.DEVNULL, env=os.environ | {"TMPDIR": str(tmp_path)},
+                          preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    while len(family := caller.children(recursive=True)) < 3:
+        assert caller.poll() is None
+        time.sleep(0.1)
+    caller.send_signal(stop)
+    caller.wait(60)
+    assert [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,241 @@
+"""The solver against brute force, against itself at other budgets, and against layouts that are known to be best."""
+
+import itertools
+import math
+
+import cvxpy
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from explorer.graph import ops
+from explorer.schedule.lowering import Decisions
+from explorer.schedule.windows import windows_of
+from explorer.sharding.signature import signature_of
+from explorer.sharding.strategy import Strategy, all_strategies
+from explorer.solver import highs
+from explorer.solver.folding import segments_of
+from explorer.solver.recipes import RECIPES
+from tests.architectures import small_config
+from tests.helpers import Step, h100s, least_memory, mlp_graph, plan_of
+
+
+def brute_force(graph, cluster):
+    """The step time and peak of every plan, from the simulator. No part of the MILP is used."""
+    windows = windows_of(graph, [segment.nodes for segment in segments_of(graph)])
+    choices = []
+    for node in graph.nodes:
+        strategies = list(all_strategies(node, signature_of(node), cluster.shape))
+        if node.op == "input":
+            strategies = [s for s in strategies if not any(s.outputs[0].dims[1:])]
+        choices.append([None] if node.op == "gradient" else strategies)
+    weights = [(node.outputs[0].id, w) for node in graph.nodes if node.op == "parameter" for w in range(len(windows))]
+    for picked, kept in itertools.product(itertools.product(*choices), ([], weights)[: 1 + graph.training]):
+        strategies = [s or Strategy(picked[node.args["target"]].outputs, ()) for s, node in zip(picked, graph.nodes, strict=True)]
+        plan = plan_of(graph, cluster, windows, Decisions(strategies, (), kept))
+        yield plan.step_time, plan.peak_memory
+
+
+@pytest.mark.parametrize(("batch", "widths", "mesh", "training"), [
+    (4096, (1024, 2048), (4,), True),
+    (8, (4096, 4096), (2,), True),
+    (2048, (512, 4096, 256), (4,), False),
+    (1024, (4096, 2048), (2, 2), False),
+])
+def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
+    graph, cluster = mlp_graph(batch, *widths, training=training), h100s(*mesh)
+    plans = list(brute_force(graph, cluster))
+    least, most = min(peak for _, peak in plans), min(plans)[1]
+    assert least_memory(graph, cluster, exhaustive=True) == least
+    for budget in (least, least * 1.1, (least + most) / 2, most, 2 * most):
+        plan = explorer.solve(graph, cluster, memory_budget=budget, exhaustive=True)
+        assert plan.step_time == pytest.approx(min(time for time, peak in plans if peak <= budget), rel=1e-3)
+
+
+def llama(layers=4, batch=16, **options):
+    config = small_config("llama", hidden_size=1024, intermediate_size=4096, head_dim=128, num_attention_heads=8,
+                          num_hidden_layers=layers, vocab_size=8000)
+    return explorer.capture_hf(config, batch_size=batch, seq_len=512, **options)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return llama()
+
+
+def test_a_looser_budget_is_never_slower(graph):
+    cluster = h100s(4, 2)
+    least = least_memory(graph, cluster)
+    plans = [explorer.solve(graph, cluster, memory_budget=least * factor) for factor in (1, 1.1, 1.3, 1.6, 2, 3, 10)]
+    assert all(plan.peak_memory <= plan.memory_budget and plan.gap < 0.01 for plan in plans)
+    assert all(tighter.step_time >= looser.step_time for tighter, looser in itertools.pairwise(plans))
+    assert plans[0].step_time > 1.1 * plans[-1].step_time
+
+
+def test_data_parallelism_for_a_small_model_with_a_large_batch():
+    plan = explorer.solve(mlp_graph(2**18, 128, 128, 128), h100s(8))
+    assert plan.input_placements == {"args.0": {"dp": "S(0)"}}
+    assert all(placement == {"dp": "R"} for placement in plan.placements.values())
+    assert set(plan.collectives().kind) == {"all_reduce"}
+
+
+def test_sharded_weights_at_a_tight_budget():
+    graph, cluster = mlp_graph(2**13, *[512] * 17), h100s(8)
+    replicated = explorer.solve(graph, cluster, recipe="ddp")
+    plan = explorer.solve(graph, cluster, memory_budget=0.6 * replicated.peak_memory)
+    assert all(placement["dp"].startswith("S") for placement in plan.placements.values())
+    assert plan.input_placements == {"args.0": {"dp": "S(0)"}}
+
+
+def test_column_then_row_for_a_wide_mlp_with_a_batch_of_one():
+    plan = explorer.solve(mlp_graph(1, 4096, 65536, 4096), h100s(8))
+    assert plan.placements == {"net.0.weight": {"dp": "S(0)"}, "net.2.weight": {"dp": "S(1)"}}
+    assert list(plan.collectives().kind) == ["all_reduce"]
+
+
+def test_axis_names_carry_no_meaning_and_history_none(graph):
+    first = explorer.solve(graph, h100s(4, 2), memory_budget="600MiB")
+    explorer.solve(graph, h100s(4, 2), memory_budget="900MiB")
+    assert explorer.solve(graph, h100s(4, 2), memory_budget="600MiB").program == first.program
+    assert explorer.solve(llama(), explorer.Cluster("h100", {"tp": 4, "dp": 2}), memory_budget="600MiB").program == first.program
+
+
+def test_three_axes_and_an_axis_of_one(graph):
+    flat = explorer.solve(graph, h100s(8)).step_time
+    assert explorer.solve(graph, h100s(1, 8, 1)).step_time == pytest.approx(flat)
+    assert explorer.solve(graph, h100s(2, 2, 2)).step_time <= 1.01 * flat
+    assert explorer.solve(graph, h100s(1)).collectives().empty
+
+
+def test_the_milp_does_not_grow_with_the_layers():
+    sizes = []
+    for layers in (4, 24):
+        explorer.solve(deep := llama(layers), h100s(4, 2))
+        (search,) = deep.derived.values()
+        sizes.append(len(search.problem.model.upper))
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(("model_type", "overrides", "counts"), [
+    ("t5", {"num_layers": 6, "num_decoder_layers": 5}, 2),
+    ("gemma2", {"num_hidden_layers": 8}, 1),
+    ("resnet", {"depths": [4, 5]}, 2),
+])
+def test_repeats_are_found_in_each_stack(model_type, overrides, counts):
+    graph = explorer.capture_hf(small_config(model_type, **overrides), batch_size=4, seq_len=16)
+    assert len({segment.block for segment in segments_of(graph) if segment.count >= 3}) == counts
+
+
+def test_folding_and_grouping_lose_little():
+    graph, cluster = mlp_graph(4096, *[1024, 4096] * 3, 1024), h100s(4)
+    for budget in (1.3 * least_memory(graph, cluster), None):
+        whole = explorer.solve(graph, cluster, memory_budget=budget, exhaustive=True)
+        assert explorer.solve(graph, cluster, memory_budget=budget).step_time <= 1.02 * whole.step_time
+
+
+def test_recipes_place_weights_as_their_names_say(graph):
+    def layout(recipe, name):
+        return list(explorer.solve(graph, h100s(4, 2), recipe=recipe).placements[f"model.layers.1.{name}.weight"].items())
+
+    assert layout("ddp", "mlp.up_proj") == [("dp", "R"), ("tp", "R")]
+    assert layout("fsdp", "mlp.up_proj") == [("dp", "S(0)"), ("tp", "S(0)")]
+    assert layout("hsdp", "mlp.up_proj") == [("dp", "R"), ("tp", "S(0)")]
+    for name in ("mlp.up_proj", "mlp.gate_proj", "self_attn.q_proj", "self_attn.v_proj"):
+        assert layout("fsdp+tp", name) == [("tp", "S(0)"), ("dp", "S(0)")]
+    for name in ("mlp.down_proj", "self_attn.o_proj"):
+        assert layout("fsdp+tp", name) == [("dp", "S(0)"), ("tp", "S(1)")]
+    assert layout("fsdp+tp", "input_layernorm") == [("dp", "S(0)"), ("tp", "R")]
+
+
+def test_recipes_move_the_bytes_that_arithmetic_says(graph):
+    weights = 4 * graph.n_parameters
+    moved = {r: explorer.solve(graph, h100s(8), recipe=r).collectives().groupby("kind").bytes.sum() for r in ("ddp", "fsdp")}
+    assert dict(moved["ddp"]) == {"all_reduce": pytest.approx(weights, abs=64)}
+    assert moved["fsdp"]["reduce_scatter"] == weights
+    assert 1.7 * weights < moved["fsdp"]["all_gather"] <= 2 * weights
+    memory = explorer.solve(graph, h100s(8), recipe="fsdp").memory().max()
+    assert (memory.weights, memory.optimizer) == (pytest.approx(weights / 8, rel=1e-3), weights / 4)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_search_is_no_slower_than_a_recipe_at_its_memory(graph, recipe):
+    priced = explorer.solve(graph, h100s(4, 2), recipe=recipe)
+    assert priced.gap is None
+    assert explorer.solve(graph, h100s(4, 2), memory_budget=priced.peak_memory).step_time <= 1.002 * priced.step_time
+
+
+def test_the_loss_and_embedding_never_gather_under_tensor_parallelism(graph):
+    plan = explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp")
+    nodes = plan.nodes()
+    logits = nodes[[shape[-1:] == (8000,) for shape in nodes["shape"]]]
+    assert len(logits) >= 4 and all(local[-1] == 4000 for local in logits.local_shape)
+    assert plan.placements["model.embed_tokens.weight"]["tp"] == "S(0)"
+    assert nodes.set_index("name").placement["model.layers.2.input_layernorm:mul"] == {"dp": "S(0)", "tp": "S(1)"}
+
+
+def test_recomputation_trades_time_for_memory(graph):
+    none, selective, full = (explorer.solve(graph, h100s(8), recipe="fsdp", recompute=r) for r in ("none", "selective", "full"))
+    assert none.peak_memory > selective.peak_memory > full.peak_memory
+    assert none.step_time < selective.step_time < full.step_time
+
+
+def test_step_settings(graph):
+    def fsdp(source=graph, **options):
+        return explorer.solve(source, h100s(8), recipe="fsdp", **options)
+
+    assert fsdp().peak_memory - fsdp(optimizer="sgd").peak_memory == graph.n_parameters
+    assert fsdp(grad_accum=4).step_time == pytest.approx(4 * fsdp().step_time, rel=0.03)
+    mixed = llama(compute_dtype="bf16")
+    narrow, wide = (fsdp(mixed, reduce_dtype=dtype).collectives().groupby("kind").bytes.sum() for dtype in (None, "fp32"))
+    assert (wide.reduce_scatter, wide.all_gather) == (2 * narrow.reduce_scatter, narrow.all_gather)
+
+
+def test_pins_hold(graph):
+    pins = {"*.mlp.up_proj.weight": {"tp": "S(1)"}, "model.layers.2.self_attn.o_proj.weight": {"dp": "R"},
+            "model.layers.*.mlp.down_proj:matmul": {"tp": "P"}, "input_ids": {"tp": "R"}}
+    plan = explorer.solve(graph, h100s(4, 2), pins=pins)
+    placements = plan.nodes().set_index("name").placement
+    assert placements["model.layers.2.self_attn.o_proj.weight"]["dp"] == placements["input_ids"]["tp"] == "R"
+    for layer in range(4):
+        assert placements[f"model.layers.{layer}.mlp.up_proj.weight"]["tp"] == "S(1)"
+        assert placements[f"model.layers.{layer}.mlp.down_proj:matmul"]["tp"] == "P"
+    free = explorer.solve(graph, h100s(4, 2))
+    assert explorer.solve(graph, h100s(4, 2), pins=free.placements).step_time == pytest.approx(free.step_time, rel=1e-3)
+    assert free.step_time < plan.step_time
+
+
+def test_an_infeasible_budget_names_the_smallest_that_solves(graph):
+    with pytest.raises(explorer.InfeasibleError, match=r"(?s)no plan fits in 10.0 MiB.*weights .*optimizer .*activations") as caught:
+        explorer.solve(graph, h100s(4, 2), memory_budget="10MiB")
+    least = caught.value.min_memory
+    assert explorer.solve(graph, h100s(4, 2), memory_budget=least).peak_memory <= least
+    assert explorer.solve(graph, h100s(4, 2), memory_budget=str(caught.value).split('"')[1]).peak_memory >= 0.99 * least
+    with pytest.raises(explorer.InfeasibleError):
+        explorer.solve(graph, h100s(4, 2), memory_budget=0.995 * least)
+
+
+def test_a_time_out_with_no_plan_is_an_error(graph, monkeypatch):
+    with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
+        explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
+    original = cvxpy.Problem.solve  # now HiGHS itself runs out
+    monkeypatch.setattr(cvxpy.Problem, "solve", lambda self, **options: original(self, **options | {"time_limit": 1e-7}))
+    with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
+        explorer.solve(graph, h100s(4, 2), memory_budget="600MiB", time_limit=60)
+
+
+def test_stopping_early_gives_a_plan_that_fits_and_an_honest_gap(graph, monkeypatch):
+    best = explorer.solve(graph, h100s(4, 2), memory_budget="500MiB")
+    monkeypatch.setitem(highs._OPTIONS, "mip_max_improving_sols", 1)
+    early = explorer.solve(graph, h100s(4, 2), memory_budget="500MiB", time_limit=60)
+    assert early.peak_memory <= early.memory_budget and math.isfinite(early.gap)
+    assert early.step_time * (1 - early.gap) <= 1.01 * best.step_time
+
+
+def test_a_tied_weight_is_counted_once():
+    table, head = nn.Embedding(4096, 256), nn.Linear(256, 4096, bias=False)
+    head.weight = table.weight
+    graph = explorer.capture(Step(lambda m, i: m.head(m.table(i)).sum(), table=table, head=head), (torch.zeros(2, 2).long(),))
+    plan = explorer.solve(graph, h100s(2), pins={"head.weight": {"dp": "R"}})
+    assert plan.placements == {"table.weight": {"dp": "R"}} and plan.memory().weights.max() == table.weight.nbytes
+    assert sum(node.op in ops.SINKS for node in graph.nodes) == 2
