@@ -27,4 +27,5 @@ if __name__ == "__main__":
     for path, predict in zip(sys.argv[1:], (matmul_time, collective_time), strict=True):
         rows = pd.read_csv(path)
         error = (rows.apply(predict, axis=1) * 1e6 / rows.time_us - 1).abs()
-        print(f"{predict.__name__}: {len(rows)} rows, median {error.median():.1%}, 90th percentile {error.quantile(0.9):.1%}")
+        median, high = error.quantile([0.5, 0.9])
+        print(f"{predict.__name__}: {len(rows)} rows, median {median:.1%}, 90th percentile {high:.1%}")

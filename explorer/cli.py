@@ -14,7 +14,9 @@ MAX_CHECK_ERROR = 1e-4  # in float32; a 16-bit step is reported, and not judged
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m explorer", description="Plan how to shard a model, and run the plan.")
+    parser = argparse.ArgumentParser(
+        prog="python -m explorer", description="Plan how to shard a model, and run the plan."
+    )
     parser.add_argument("--version", action="version", version=explorer.__version__)
     commands = parser.add_subparsers(required=True, metavar="{plan,replay}")
 
@@ -46,16 +48,27 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--mode", default="auto", help="auto, all_ranks or one_rank")
     replay.add_argument("--steps", type=int, default=5, help="timed steps (default: %(default)s)")
     replay.add_argument("--check", action="store_true", help="compare with the unsharded step")
-    replay.add_argument("--import", dest="modules", action="append", default=[], metavar="MODULE",
-                        help="import a module that defines and registers your own ops")
+    replay.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import a module that defines and registers your own ops",
+    )
     return parser
 
 
 def _mesh(text: str) -> dict[str, int]:
-    axes = [re.fullmatch(r"([^=:]+)[=:](\d{1,9})", part) for part in re.split(r"[,\s]+", re.sub(r"\s*([=:])\s*", r"\1", text.strip()))]
+    axes = [
+        re.fullmatch(r"([^=:]+)[=:](\d{1,9})", part)
+        for part in re.split(r"[,\s]+", re.sub(r"\s*([=:])\s*", r"\1", text.strip()))
+    ]
     mesh = {axis[1]: int(axis[2]) for axis in axes if axis}
     if len(mesh) != len(axes):
-        raise ExplorerError(f"--mesh {text!r} does not give each axis its own name and a size. Write it like dp=4,tp=2.")
+        raise ExplorerError(
+            f"--mesh {text!r} does not give each axis its own name and a size. Write it like dp=4,tp=2."
+        )
     return mesh
 
 
@@ -63,8 +76,13 @@ def _plan(args: argparse.Namespace) -> int:
     if os.path.realpath(args.plan) == os.path.realpath(args.report):
         raise ExplorerError("--plan and --report are the same file. Give each its own.")
     cluster = explorer.Cluster(args.gpu, _mesh(args.mesh), gpus_per_node=args.gpus_per_node, network=args.network)
-    graph = explorer.capture_hf(args.model, batch_size=args.batch_size, seq_len=args.seq_len,
-                                param_dtype=args.param_dtype, compute_dtype=args.compute_dtype)
+    graph = explorer.capture_hf(
+        args.model,
+        batch_size=args.batch_size,
+        seq_len=args.seq_len,
+        param_dtype=args.param_dtype,
+        compute_dtype=args.compute_dtype,
+    )
     names = ("memory_budget", "tf32", "recipe", "recompute", "optimizer", "grad_accum", "time_limit")
     plan = explorer.solve(graph, cluster, **{name: getattr(args, name) for name in names})
     print(plan)
@@ -88,7 +106,9 @@ def _replay(args: argparse.Namespace) -> int:
     if run is None:
         return 0
     print(run)
-    exact = not any(node.dtype in ("float16", "bfloat16") for node in plan.graph.nodes) and not plan.settings.reduce_dtype
+    exact = (
+        not any(node.dtype in ("float16", "bfloat16") for node in plan.graph.nodes) and not plan.settings.reduce_dtype
+    )
     if exact and (run.device == "CPU" or not plan.tf32) and (run.max_error or 0) > MAX_CHECK_ERROR:
         print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
         return 1

@@ -48,7 +48,7 @@ def parse_bandwidth(name: str, value: object) -> float:
     if unit is None:
         return float(number)
     match = _RATE_UNIT.fullmatch(unit)
-    if not match or match[3] == "b" and unit.islower() and "/" in unit:  # "gb/s" is typed for both
+    if not match or (match[3] == "b" and unit.islower() and "/" in unit):  # "gb/s" is typed for both
         raise ExplorerError(f"{name}={value!r} is not a clear bandwidth. Write 'Gb/s' for bits or 'GB/s' for bytes.")
     bits = match[3] == "b" or match[3].lower().startswith("bit")
     return float(number * _scale(match[1], match[2])) / (8 if bits else 1)

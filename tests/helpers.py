@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import os
 from functools import partial
 
@@ -39,7 +40,7 @@ class Step(nn.Module):
 
 def mlp(*widths, bias=False, device="meta"):
     layers = []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in itertools.pairwise(widths):
         layers += [nn.Linear(before, after, bias=bias, device=device), nn.ReLU()]
     return Step(lambda m, x: m.net(x).sum(), net=nn.Sequential(*layers[:-1]))
 
@@ -114,7 +115,9 @@ def plan_of(graph, cluster, windows, decisions, settings=StepSettings()):  # noq
     timed = simulate(program, settings.grad_accum)
     peak = sum(timed.peak.values())
     request = Request(peak, None, "auto", {}, True)
-    return explorer.Plan(graph, cluster, settings, request, (program,), timed.step_time, timed.exposed_comm_time, peak, 1.0, ())
+    return explorer.Plan(
+        graph, cluster, settings, request, (program,), timed.step_time, timed.exposed_comm_time, peak, 1.0, ()
+    )
 
 
 def random_plan(graph, cluster, rng, **settings):

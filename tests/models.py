@@ -66,7 +66,12 @@ def shared_table():
 
 @model
 def adapter():
-    parts = {"base": nn.Linear(8, 8).requires_grad_(False), "a": nn.Linear(8, 2), "b": nn.Linear(2, 8), "idle": nn.Linear(3, 3)}
+    parts = {
+        "base": nn.Linear(8, 8).requires_grad_(False),
+        "a": nn.Linear(8, 2),
+        "b": nn.Linear(2, 8),
+        "idle": nn.Linear(3, 3),
+    }
     return Step(lambda m, x: score(m.base(x) + 0.5 * m.b(m.a(x))), **parts), (torch.randn(6, 8),)
 
 
@@ -96,7 +101,9 @@ def attention_masks():
         h = m.fc(x)
         heads = h.view(4, 6, 2, 4).transpose(1, 2)
         learned = F.scaled_dot_product_attention(heads, heads.cos(), heads.sin(), m.bias, scale=0.3)
-        one_kv_head = F.scaled_dot_product_attention(heads, heads[:, :1], heads[:, 1:], visible[:, None, None], enable_gqa=True)
+        one_kv_head = F.scaled_dot_product_attention(
+            heads, heads[:, :1], heads[:, 1:], visible[:, None, None], enable_gqa=True
+        )
         return score(learned, one_kv_head, F.scaled_dot_product_attention(h, h[:, :4], h[:, 2:, :3]))
 
     visible = torch.arange(6) < torch.tensor([[2], [6], [3], [5]])
@@ -120,31 +127,55 @@ def attention_weights():
 @model
 def batch_norms():
     return layers(
-        (5, 3, 8, 8), nn.Conv2d(3, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(inplace=True), nn.MaxPool2d(2),
-        nn.BatchNorm2d(6).eval(), nn.Tanh(), nn.Flatten(), nn.BatchNorm1d(54, affine=False),
+        (5, 3, 8, 8),
+        nn.Conv2d(3, 6, 3, bias=False),
+        nn.BatchNorm2d(6),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.BatchNorm2d(6).eval(),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.BatchNorm1d(54, affine=False),
     )
 
 
 @model
 def convolutions():
     return layers(
-        (3, 4, 6, 6), nn.Conv2d(4, 6, 3, padding=1, groups=2), nn.ConvTranspose2d(6, 4, 2, stride=2),
-        nn.Conv2d(4, 4, 3, stride=2, padding=1, padding_mode="reflect"), nn.Unflatten(1, (2, 2)), nn.Conv3d(2, 3, 2),
-        nn.Flatten(2), nn.Conv1d(3, 5, 3, dilation=2),
+        (3, 4, 6, 6),
+        nn.Conv2d(4, 6, 3, padding=1, groups=2),
+        nn.ConvTranspose2d(6, 4, 2, stride=2),
+        nn.Conv2d(4, 4, 3, stride=2, padding=1, padding_mode="reflect"),
+        nn.Unflatten(1, (2, 2)),
+        nn.Conv3d(2, 3, 2),
+        nn.Flatten(2),
+        nn.Conv1d(3, 5, 3, dilation=2),
     )
 
 
 @model
 def norms():
     return layers(
-        (3, 4, 6), nn.Linear(6, 6), nn.GroupNorm(2, 4), nn.Tanh(), nn.RMSNorm(6), nn.InstanceNorm1d(4, affine=True),
-        nn.Softplus(), nn.LayerNorm([4, 6]), nn.RMSNorm([4, 6], elementwise_affine=False), nn.LocalResponseNorm(2),
+        (3, 4, 6),
+        nn.Linear(6, 6),
+        nn.GroupNorm(2, 4),
+        nn.Tanh(),
+        nn.RMSNorm(6),
+        nn.InstanceNorm1d(4, affine=True),
+        nn.Softplus(),
+        nn.LayerNorm([4, 6]),
+        nn.RMSNorm([4, 6], elementwise_affine=False),
+        nn.LocalResponseNorm(2),
     )
 
 
 @model
 def recurrent():
-    step = Step(lambda m, x: score(m.gru(m.lstm(x)[0])[1]), lstm=nn.LSTM(4, 3, batch_first=True, bidirectional=True), gru=nn.GRU(6, 2, batch_first=True))
+    step = Step(
+        lambda m, x: score(m.gru(m.lstm(x)[0])[1]),
+        lstm=nn.LSTM(4, 3, batch_first=True, bidirectional=True),
+        gru=nn.GRU(6, 2, batch_first=True),
+    )
     return step, (torch.randn(4, 3, 4),)
 
 
@@ -160,9 +191,16 @@ def pooling():
     def step(h):
         pooled, where = F.max_pool2d(h, 2, return_indices=True)
         return [
-            F.max_unpool2d(pooled, where, 2), F.avg_pool2d(h, 3, 2, 1), F.adaptive_avg_pool2d(h, 1),
-            F.adaptive_avg_pool2d(h, 4), F.adaptive_max_pool2d(h, 4), F.max_pool3d(h, 2), F.avg_pool3d(h, 2),
-            F.adaptive_avg_pool3d(h, 3), F.adaptive_max_pool3d(h, 2), F.max_pool1d(h[0], 2),
+            F.max_unpool2d(pooled, where, 2),
+            F.avg_pool2d(h, 3, 2, 1),
+            F.adaptive_avg_pool2d(h, 1),
+            F.adaptive_avg_pool2d(h, 4),
+            F.adaptive_max_pool2d(h, 4),
+            F.max_pool3d(h, 2),
+            F.avg_pool3d(h, 2),
+            F.adaptive_avg_pool3d(h, 3),
+            F.adaptive_max_pool3d(h, 2),
+            F.max_pool1d(h[0], 2),
             F.adaptive_avg_pool1d(h[0].transpose(1, 2), 1),
         ]
 
@@ -172,11 +210,20 @@ def pooling():
 @model
 def resampling():
     def step(h):
-        resized = [F.interpolate(h, scale_factor=1.5, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")]
+        resized = [
+            F.interpolate(h, scale_factor=1.5, mode=mode)
+            for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+        ]
         return [
-            *resized, F.interpolate(h[0], size=9, mode="linear"), F.interpolate(h[None], size=3, mode="trilinear"),
-            F.pixel_shuffle(h, 2), F.pixel_unshuffle(h, 2), F.fold(F.unfold(h, 2), 6, 2), F.pad(h, (1, 0, 0, 2), value=2.0),
-            F.pad(h, (1, 1, 0, 0), mode="replicate"), F.pad(h, (1, 1, 1, 1), mode="circular"),
+            *resized,
+            F.interpolate(h[0], size=9, mode="linear"),
+            F.interpolate(h[None], size=3, mode="trilinear"),
+            F.pixel_shuffle(h, 2),
+            F.pixel_unshuffle(h, 2),
+            F.fold(F.unfold(h, 2), 6, 2),
+            F.pad(h, (1, 0, 0, 2), value=2.0),
+            F.pad(h, (1, 1, 0, 0), mode="replicate"),
+            F.pad(h, (1, 1, 1, 1), mode="circular"),
             F.grid_sample(h, h[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
         ]
 
@@ -188,11 +235,18 @@ def losses():
     def step(h, classes, target):
         weights = torch.linspace(0.5, 2, 6)
         return [
-            F.mse_loss(h, target), F.l1_loss(h, target), F.huber_loss(h, target), F.binary_cross_entropy(h.sigmoid(), target),
-            F.binary_cross_entropy_with_logits(h, target, pos_weight=target[0]), F.cross_entropy(h, classes, weights),
-            F.cross_entropy(h[..., 0], classes[:, 0], label_smoothing=0.1, ignore_index=2), F.cross_entropy(h, target),
-            F.cross_entropy(h, classes, reduction="none"), F.nll_loss(h[0, :, 0], classes[0, 0], reduction="sum"),
-            F.kl_div(h.log_softmax(1), target, reduction="batchmean"), F.cosine_similarity(h, target),
+            F.mse_loss(h, target),
+            F.l1_loss(h, target),
+            F.huber_loss(h, target),
+            F.binary_cross_entropy(h.sigmoid(), target),
+            F.binary_cross_entropy_with_logits(h, target, pos_weight=target[0]),
+            F.cross_entropy(h, classes, weights),
+            F.cross_entropy(h[..., 0], classes[:, 0], label_smoothing=0.1, ignore_index=2),
+            F.cross_entropy(h, target),
+            F.cross_entropy(h, classes, reduction="none"),
+            F.nll_loss(h[0, :, 0], classes[0, 0], reduction="sum"),
+            F.kl_div(h.log_softmax(1), target, reduction="batchmean"),
+            F.cosine_similarity(h, target),
             h * F.one_hot(classes, 6).transpose(1, 2),
         ]
 
@@ -203,9 +257,21 @@ def losses():
 def reductions():
     def step(h):
         return [
-            h.sum(1), h.mean((0, 2), keepdim=True), h.amax(2), h.amin((0, 1)), h.max(1).values, h.min(), h.var(2), h.std(),
-            *torch.var_mean(h, 1, correction=0), h.logsumexp(0), h.norm(dim=2), h.median(2).values, h.softmax(1),
-            h * (h.argmax(2, keepdim=True) + (h > 0).any(1, keepdim=True) + (h > 0).sum(0)), torch.maximum(h, h[0]),
+            h.sum(1),
+            h.mean((0, 2), keepdim=True),
+            h.amax(2),
+            h.amin((0, 1)),
+            h.max(1).values,
+            h.min(),
+            h.var(2),
+            h.std(),
+            *torch.var_mean(h, 1, correction=0),
+            h.logsumexp(0),
+            h.norm(dim=2),
+            h.median(2).values,
+            h.softmax(1),
+            h * (h.argmax(2, keepdim=True) + (h > 0).any(1, keepdim=True) + (h > 0).sum(0)),
+            torch.maximum(h, h[0]),
         ]
 
     return after_linear(step)
@@ -213,7 +279,9 @@ def reductions():
 
 @model
 def scans():
-    return after_linear(lambda h: [h.cumsum(1), h.logcumsumexp(2), h.cummax(0).values, h.sort(1).values, h.topk(3).values])
+    return after_linear(
+        lambda h: [h.cumsum(1), h.logcumsumexp(2), h.cummax(0).values, h.sort(1).values, h.topk(3).values]
+    )
 
 
 @model
@@ -225,11 +293,21 @@ def products():
 def indexing():
     def step(h, ids):
         return [
-            h[:, [1, 4, 4]], h[ids[:, 0] % 5], h[torch.arange(5)[:, None], ids], h[ids[0] % 5, :, ids[1]],
-            h.index_select(2, ids[0]), h.gather(1, ids[..., None].expand(-1, -1, 8)), h.index_add(1, ids[0], h[:, :3]),
-            h.scatter_add(1, ids[..., None].expand(-1, -1, 8), h[:, :3]), h.index_fill(2, ids[0], 1.0),
-            h.scatter(2, torch.full((5, 6, 1), 3), 0.5), h.masked_fill(h > 0.3, 0.0), h.take_along_dim(ids[..., None], 1),
-            h * torch.bucketize(h, torch.tensor([-0.5, 0.5])), h.tril(), h.index_copy(0, torch.tensor([3, 1]), h[:2]),
+            h[:, [1, 4, 4]],
+            h[ids[:, 0] % 5],
+            h[torch.arange(5)[:, None], ids],
+            h[ids[0] % 5, :, ids[1]],
+            h.index_select(2, ids[0]),
+            h.gather(1, ids[..., None].expand(-1, -1, 8)),
+            h.index_add(1, ids[0], h[:, :3]),
+            h.scatter_add(1, ids[..., None].expand(-1, -1, 8), h[:, :3]),
+            h.index_fill(2, ids[0], 1.0),
+            h.scatter(2, torch.full((5, 6, 1), 3), 0.5),
+            h.masked_fill(h > 0.3, 0.0),
+            h.take_along_dim(ids[..., None], 1),
+            h * torch.bucketize(h, torch.tensor([-0.5, 0.5])),
+            h.tril(),
+            h.index_copy(0, torch.tensor([3, 1]), h[:2]),
         ]
 
     return after_linear(step, (5, 6, 8), torch.randint(6, (5, 3)))
@@ -239,10 +317,23 @@ def indexing():
 def rearranging():
     def step(h):
         return [
-            h.reshape(10, 3, 8), h.reshape(5, 4, 12), h.flatten(), h.permute(2, 0, 1).flatten(1), h[1:4, ::2], h[:, 2],
-            torch.cat([h, h[:, :2]], 1), torch.stack(h.unbind(1), 2), h.flip(1), h.roll(2, 2), h.repeat(2, 1, 2, 1),
-            h.repeat_interleave(2, dim=1), h[:, None].expand(-1, 3, -1, -1), h.diagonal(0, 1, 2), torch.diag_embed(h),
-            h.unfold(2, 3, 2), *h.chunk(3, 2),
+            h.reshape(10, 3, 8),
+            h.reshape(5, 4, 12),
+            h.flatten(),
+            h.permute(2, 0, 1).flatten(1),
+            h[1:4, ::2],
+            h[:, 2],
+            torch.cat([h, h[:, :2]], 1),
+            torch.stack(h.unbind(1), 2),
+            h.flip(1),
+            h.roll(2, 2),
+            h.repeat(2, 1, 2, 1),
+            h.repeat_interleave(2, dim=1),
+            h[:, None].expand(-1, 3, -1, -1),
+            h.diagonal(0, 1, 2),
+            torch.diag_embed(h),
+            h.unfold(2, 3, 2),
+            *h.chunk(3, 2),
         ]
 
     return after_linear(step)
@@ -252,9 +343,16 @@ def rearranging():
 def contractions():
     def step(h):
         return [
-            h @ h.transpose(1, 2), h[:, None] @ h.transpose(1, 2)[None], h @ h[0, 0], torch.einsum("bsd,btd->sbt", h, h.sin()),
-            torch.einsum("bsd,bsd->b", h, h.cos()), torch.baddbmm(h[..., :6], h, h.mT, beta=0.5, alpha=2), h[0, 0] @ h[0, 1],
-            torch.addmm(h[0, 0, :6], h[1], h[2].t()), torch.outer(h[0, 0], h[1, 1]), torch.einsum("...d,ed->...e", h, h[0]),
+            h @ h.transpose(1, 2),
+            h[:, None] @ h.transpose(1, 2)[None],
+            h @ h[0, 0],
+            torch.einsum("bsd,btd->sbt", h, h.sin()),
+            torch.einsum("bsd,bsd->b", h, h.cos()),
+            torch.baddbmm(h[..., :6], h, h.mT, beta=0.5, alpha=2),
+            h[0, 0] @ h[0, 1],
+            torch.addmm(h[0, 0, :6], h[1], h[2].t()),
+            torch.outer(h[0, 0], h[1, 1]),
+            torch.einsum("...d,ed->...e", h, h[0]),
         ]
 
     return after_linear(step)
@@ -263,7 +361,9 @@ def contractions():
 @model
 def complex_numbers():
     def step(h):
-        turned = torch.view_as_complex(h.view(5, 6, 4, 2)) * torch.polar(torch.ones(6, 4), torch.arange(24.0).view(6, 4))
+        turned = torch.view_as_complex(h.view(5, 6, 4, 2)) * torch.polar(
+            torch.ones(6, 4), torch.arange(24.0).view(6, 4)
+        )
         return [torch.view_as_real(turned), torch.fft.irfft(torch.fft.rfft(h) * 0.5)]
 
     return after_linear(step)
@@ -282,7 +382,11 @@ def in_place():
         canvas = torch.zeros(5, 8, 8)
         canvas[:, :6] = y
         canvas.diagonal(0, 1, 2).add_(h[:, 0])
-        return [early.clone(), canvas.clamp_(max=1.0).unsqueeze_(0), torch.add(h.detach(), 1, out=torch.empty(5, 6, 8)) * h]
+        return [
+            early.clone(),
+            canvas.clamp_(max=1.0).unsqueeze_(0),
+            torch.add(h.detach(), 1, out=torch.empty(5, 6, 8)) * h,
+        ]
 
     return after_linear(step)
 
@@ -297,17 +401,25 @@ def updating_buffers():
         m.last = h.detach()[-1]
         return score(h - m.scale)
 
-    return Step(step, fc=nn.Linear(4, 6), scale=torch.ones(6), seen=torch.tensor(0), last=torch.zeros(6)), (torch.randn(7, 4),)
+    return Step(step, fc=nn.Linear(4, 6), scale=torch.ones(6), seen=torch.tensor(0), last=torch.zeros(6)), (
+        torch.randn(7, 4),
+    )
 
 
 @model
 def called_twice():
-    return Step(lambda m, x: score(m.fc(m.fc(x).tanh()) + F.linear(x, m.fc.weight.t())), fc=nn.Linear(6, 6)), (torch.randn(5, 6),)
+    return Step(lambda m, x: score(m.fc(m.fc(x).tanh()) + F.linear(x, m.fc.weight.t())), fc=nn.Linear(6, 6)), (
+        torch.randn(5, 6),
+    )
 
 
 @model
 def reparametrized():
-    return layers((5, 6), nn.utils.parametrizations.weight_norm(nn.Linear(6, 7)), nn.utils.parametrizations.spectral_norm(nn.Linear(7, 4)))
+    return layers(
+        (5, 6),
+        nn.utils.parametrizations.weight_norm(nn.Linear(6, 7)),
+        nn.utils.parametrizations.spectral_norm(nn.Linear(7, 4)),
+    )
 
 
 class StraightThrough(torch.autograd.Function):

@@ -82,7 +82,11 @@ def test_which_outputs_are_kept():
     model, _, kwargs = small_call("gpt2")
 
     def results(**options):
-        return [n.name for n in explorer.capture(model, (), kwargs | {"use_cache": True}, **options).nodes if n.op in ops.RESULTS]
+        return [
+            n.name
+            for n in explorer.capture(model, (), kwargs | {"use_cache": True}, **options).nodes
+            if n.op in ops.RESULTS
+        ]
 
     assert results() == [":loss"]
     assert results(keep_outputs=True) == [":output.logits", ":loss"]
@@ -105,7 +109,9 @@ def test_batch_dims_and_index_ranges():
 
 
 def test_code_that_names_cuda_or_is_compiled_captures():
-    model = Step(lambda m, x: (m.held[0](x.cuda()) + torch.ones(4, device="cuda")).to("cuda:0").sum(), fc=nn.Linear(4, 4))
+    model = Step(
+        lambda m, x: (m.held[0](x.cuda()) + torch.ones(4, device="cuda")).to("cuda:0").sum(), fc=nn.Linear(4, 4)
+    )
     model.held = [lambda x, weight=model.fc.weight: x @ weight]
     assert explorer.capture(torch.compile(model), (torch.randn(2, 4),)).parameters["fc.weight"].has_gradient
 
@@ -117,18 +123,24 @@ def branches(m, x):
     return h.sum()
 
 
-@pytest.mark.parametrize(("step", "message"), [
-    (branches, rf"test_capture.py:{inspect.getsourcelines(branches)[1] + 2}: Python reads a tensor's value.*torch.where"),
-    (lambda m, x: m.fc(x).sum() * len(x.tolist()), "Python reads a tensor's value"),
-    (lambda m, x: m.fc(x)[x > 0].sum(), r"test_capture.py:\d+: the shape .* depends on the data"),
-    (lambda m, x: m.fc(x).sum() + x.nonzero().sum(), "depends on the data"),
-    (lambda m, x: m.fc(x).sum() if torch.rand([]) < 0.5 else 0, "branches on a random number"),
-    (lambda m, x: m.fc(x[:, :3]).sum(), "cannot be multiplied"),
-    (lambda m, x: m.fc(x).detach().sum(), "training=False"),
-    (lambda m, x: m.fc(x).sum() + m.plain[0].add_(1), "register_buffer"),
-    (lambda m, x: m.fc(x).sum() + m.fc.bias.data.mul_(2).sum(), "changes the parameter 'fc.bias'"),
-    (lambda m, x: None, "returns no tensor"),
-])
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (
+            branches,
+            rf"test_capture.py:{inspect.getsourcelines(branches)[1] + 2}: Python reads a tensor's value.*torch.where",
+        ),
+        (lambda m, x: m.fc(x).sum() * len(x.tolist()), "Python reads a tensor's value"),
+        (lambda m, x: m.fc(x)[x > 0].sum(), r"test_capture.py:\d+: the shape .* depends on the data"),
+        (lambda m, x: m.fc(x).sum() + x.nonzero().sum(), "depends on the data"),
+        (lambda m, x: m.fc(x).sum() if torch.rand([]) < 0.5 else 0, "branches on a random number"),
+        (lambda m, x: m.fc(x[:, :3]).sum(), "cannot be multiplied"),
+        (lambda m, x: m.fc(x).detach().sum(), "training=False"),
+        (lambda m, x: m.fc(x).sum() + m.plain[0].add_(1), "register_buffer"),
+        (lambda m, x: m.fc(x).sum() + m.fc.bias.data.mul_(2).sum(), "changes the parameter 'fc.bias'"),
+        (lambda m, x: None, "returns no tensor"),
+    ],
+)
 def test_what_has_no_graph_is_named(step, message):
     with pytest.raises(explorer.ExplorerError, match=message):
         explorer.capture(Step(step, fc=nn.Linear(4, 4), plain=[torch.zeros(())]), (torch.randn(2, 4),))
@@ -137,7 +149,12 @@ def test_what_has_no_graph_is_named(step, message):
 def test_models_that_are_not_plain_are_refused():
     quantized = nn.Linear(4, 4)
     quantized.weight = nn.Parameter(torch.zeros(4, 4, dtype=torch.int8), requires_grad=False)
-    refusals = {"is quantized": quantized, "already wrapped": nn.DataParallel(nn.Linear(4, 4)), "lazy": nn.LazyLinear(4), "takes a torch.nn.Module": torch.sin}
+    refusals = {
+        "is quantized": quantized,
+        "already wrapped": nn.DataParallel(nn.Linear(4, 4)),
+        "lazy": nn.LazyLinear(4),
+        "takes a torch.nn.Module": torch.sin,
+    }
     for message, model in refusals.items():
         with pytest.raises(explorer.ExplorerError, match=message):
             explorer.capture(model, (torch.randn(2, 4),))
@@ -153,7 +170,10 @@ def test_a_sharded_model_is_refused():
     join_group("cpu", 0, fake=True, rank=0, world_size=2)
     try:
         mesh = init_device_mesh("cpu", (2,))
-        for model in (fully_shard(nn.Linear(4, 4), mesh=mesh), parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())):
+        for model in (
+            fully_shard(nn.Linear(4, 4), mesh=mesh),
+            parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel()),
+        ):
             with pytest.raises(explorer.ExplorerError, match=r"already (wrapped|sharded)"):
                 explorer.capture(model, (torch.randn(2, 4),))
     finally:

@@ -49,14 +49,17 @@ def _wrong_conversions(mesh, shape, units, stride, device):
     return len(pairs), [pair for found in everyone for pair in found]
 
 
-@pytest.mark.parametrize(("mesh", "shape", "units", "stride"), [
-    ((2, 2), (8, 4), [(1, 1)], 1),
-    ((2, 2), (7, 6), [(1, 1), (1, 2)], 1),
-    ((2, 2), (1, 3, 2), [(1, 1, 1)], 1),
-    ((3,), (4, 10), [(1, 1), (2, 5)], 1),
-    ((2, 2, 2), (7, 12), [(1, 1), (1, 4)], 61),
-    pytest.param((2, 2, 2), (7, 12), [(1, 1), (1, 4)], 1, marks=pytest.mark.sweep),
-])
+@pytest.mark.parametrize(
+    ("mesh", "shape", "units", "stride"),
+    [
+        ((2, 2), (8, 4), [(1, 1)], 1),
+        ((2, 2), (7, 6), [(1, 1), (1, 2)], 1),
+        ((2, 2), (1, 3, 2), [(1, 1, 1)], 1),
+        ((3,), (4, 10), [(1, 1), (2, 5)], 1),
+        ((2, 2, 2), (7, 12), [(1, 1), (1, 4)], 61),
+        pytest.param((2, 2, 2), (7, 12), [(1, 1), (1, 4)], 1, marks=pytest.mark.sweep),
+    ],
+)
 def test_every_conversion_keeps_the_tensor(mesh, shape, units, stride):
     size = torch.Size(mesh).numel()
     count, wrong = on_ranks(partial(_wrong_conversions, mesh, shape, units, stride), "cpu", size, size)
@@ -85,4 +88,6 @@ def test_uneven_shards_are_dtensors():
 def test_a_weight_split_by_the_inner_axis_first_needs_one_gather():
     stored, used = Layout(((1, 0), ()), (1, 1)), Layout(((1,), ()), (1, 1))
     assert [(s.kind, s.axes) for s in steps_between(stored, used, (64, 64), (4, 2))] == [("all_gather", (0,))]
-    assert [(s.kind, s.axes) for s in steps_between(stored, Layout.replicated(2), (64, 64), (4, 2))] == [("all_gather", (1, 0))]
+    assert [(s.kind, s.axes) for s in steps_between(stored, Layout.replicated(2), (64, 64), (4, 2))] == [
+        ("all_gather", (1, 0))
+    ]

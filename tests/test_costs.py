@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import explorer
+from explorer.runtime.devices import tf32_set_to
 from tests.architectures import small_config
 from tests.helpers import h100s, mlp_graph
 
@@ -11,13 +12,16 @@ GIB = 2**30
 
 
 # Measured on H100s: NVIDIA's aiconfigurator tables (Apache-2.0), and aws-samples/awsome-distributed-training.
-@pytest.mark.parametrize(("kind", "ranks", "nbytes", "microseconds"), [
-    ("all_gather", 8, 2**28, 728.79),
-    ("reduce_scatter", 2, 2**29, 1077.9),
-    ("all_to_all", 8, 2**28, 763.91),
-    ("all_reduce", 8, 2**10, 15.6),
-    ("all_reduce", 16, 2**30, 4607.6),
-])
+@pytest.mark.parametrize(
+    ("kind", "ranks", "nbytes", "microseconds"),
+    [
+        ("all_gather", 8, 2**28, 728.79),
+        ("reduce_scatter", 2, 2**29, 1077.9),
+        ("all_to_all", 8, 2**28, 763.91),
+        ("all_reduce", 8, 2**10, 15.6),
+        ("all_reduce", 16, 2**30, 4607.6),
+    ],
+)
 def test_collectives_are_near_published_measurements(kind, ranks, nbytes, microseconds):
     assert h100s(ranks).collective_time(kind, nbytes, "dp") * 1e6 == pytest.approx(microseconds, rel=0.35)
 
@@ -36,7 +40,9 @@ def test_a_collective_depends_on_the_links_that_it_crosses():
 
     slow, fast = h100s(8, 8, network="100Gb/s"), h100s(8, 8, network="3200Gb/s")
     assert gather(slow, "tp") == gather(fast, "tp") < gather(fast, "dp") < gather(slow, "dp")
-    assert gather(slow, "dp") == pytest.approx(GIB * 7 / 8 / (12.5e9 / 8), rel=0.2)  # eight groups share a node's network
+    assert gather(slow, "dp") == pytest.approx(
+        GIB * 7 / 8 / (12.5e9 / 8), rel=0.2
+    )  # eight groups share a node's network
     assert gather(fast, ["dp", "tp"]) == gather(h100s(64, network="3200Gb/s"), "dp")
     assert gather(h100s(8, link="32GB/s"), "dp") > 10 * gather(h100s(8), "dp")
     assert gather(h100s(8, 3), "tp") > gather(h100s(2, 3), "tp")  # some groups of three straddle two nodes
@@ -46,7 +52,11 @@ def test_a_collective_depends_on_the_links_that_it_crosses():
 def test_tf32_changes_float32_matmuls_and_attention_and_nothing_else():
     graph = explorer.capture_hf(small_config("llama"), batch_size=8, seq_len=64)
     off, on = (explorer.solve(graph, h100s(2), recipe="fsdp", tf32=flag) for flag in (False, True))
-    assert set(off.nodes().op[off.nodes().time != on.nodes().time]) == {"explorer.matmul", "explorer.attention", "explorer.attention_backward"}
+    assert set(off.nodes().op[off.nodes().time != on.nodes().time]) == {
+        "explorer.matmul",
+        "explorer.attention",
+        "explorer.attention_backward",
+    }
     assert (off.tf32, on.tf32) == (False, True) and on.step_time < off.step_time and on.peak_memory == off.peak_memory
     assert "changes nothing" not in repr(on)
 
@@ -59,16 +69,18 @@ def test_the_views_say_when_tf32_changes_nothing(gpu, dtype):
     assert "tf32 changes nothing" in repr(on) and "tf32 changes nothing" in on._repr_html_()
 
 
-def test_tf32_defaults_to_torchs_setting(monkeypatch):
-    for precision in ("tf32", "ieee"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-        assert explorer.solve(mlp_graph(4, 4, 4), h100s(1)).tf32 == (precision == "tf32")
+def test_tf32_defaults_to_torchs_setting():
+    for enabled in (True, False):
+        with tf32_set_to(enabled):
+            assert explorer.solve(mlp_graph(4, 4, 4), h100s(1)).tf32 == enabled
 
 
 def test_a_gpu_of_ones_own():
     gpu = explorer.GPU("mine", "16GiB", "1TB/s", fp32_tflops=10, bf16_tflops=100)
     cluster = explorer.Cluster(gpu, {"x": 1})
-    assert cluster.matmul_time(8192, 8192, 8192, "fp32") / cluster.matmul_time(8192, 8192, 8192, "bf16") == pytest.approx(10, rel=0.02)
+    assert cluster.matmul_time(8192, 8192, 8192, "fp32") / cluster.matmul_time(
+        8192, 8192, 8192, "bf16"
+    ) == pytest.approx(10, rel=0.02)
     with pytest.raises(explorer.ExplorerError, match="fp32_tflops"):
         explorer.GPU("mine", "16GiB", "1TB/s", fp32_tflops=0)
 

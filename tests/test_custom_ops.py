@@ -26,13 +26,20 @@ project.register_autograd(
 @pytest.fixture
 def example():
     torch.manual_seed(0)
-    model = Step(lambda m, x: project(m.fc(x), m.weight).square().mean(), fc=nn.Linear(8, 8), weight=nn.Parameter(torch.randn(6, 8)))
+    model = Step(
+        lambda m, x: project(m.fc(x), m.weight).square().mean(),
+        fc=nn.Linear(8, 8),
+        weight=nn.Parameter(torch.randn(6, 8)),
+    )
     yield model, (torch.randn(4, 3, 8),), {}
     RULES.pop(OP, None), FLOP_COUNTS.pop(OP, None)
 
 
 def test_an_op_with_no_rule_runs_replicated_with_a_warning(example):
-    with pytest.warns(explorer.ExplorerWarning, match=r"explorer_tests.project.* at test_custom_ops.py:\d+ .*replicated.* µs to gather"):
+    with pytest.warns(
+        explorer.ExplorerWarning,
+        match=r"explorer_tests.project.* at test_custom_ops.py:\d+ .*replicated.* µs to gather",
+    ):
         plan = explorer.solve(explorer.capture(*example), h100s(2), recipe="fsdp")
     assert plan.nodes().set_index("op").placement[OP] == {"dp": "R"}
     assert_matches(one_device(*example), explorer.run_on_gpus(plan, device="cpu", check=True, steps=1))

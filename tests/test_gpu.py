@@ -25,7 +25,9 @@ def test_fused_attention_and_its_backward(dtype, masked):
         out, lse = attention.attention(q, k, v, mask, **options)
         grads = attention.attention_backward(grad, q, k, v, mask, out, lse, False, **options)
     tolerance = 1e-3 if dtype == torch.float32 else 5e-2
-    torch.testing.assert_close([out, *grads], [expected, *torch.autograd.grad(expected, (q, k, v), grad)], atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(
+        [out, *grads], [expected, *torch.autograd.grad(expected, (q, k, v), grad)], atol=tolerance, rtol=tolerance
+    )
 
 
 def test_one_gpu_plays_one_rank():

@@ -23,7 +23,9 @@ def runs():
     plans = []
     for name in MODELS:
         graph = explorer.capture(*call(name))
-        plans += [(name, random_plan(graph, h100s(2, 2), random.Random(seed))) for seed in range(1 + (len(graph.nodes) < 100))]
+        plans += [
+            (name, random_plan(graph, h100s(2, 2), random.Random(seed))) for seed in range(1 + (len(graph.nodes) < 100))
+        ]
         plans += [(name, explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp"))]
         plans += [(name, tight_plan(graph, h100s(4)))] if name in SOLVED else []
     return list(zip([name for name, _ in plans], replay_all([plan for _, plan in plans]), strict=True))

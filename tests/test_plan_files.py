@@ -18,7 +18,13 @@ DATA = Path(__file__).parent / "data"
 
 @pytest.fixture(scope="module")
 def plan():
-    return explorer.solve(explorer.capture(*call("ignored_labels")), h100s(2, 2), recipe="fsdp+tp", tf32=True, pins={"head.bias": {"dp": "S(0)"}})
+    return explorer.solve(
+        explorer.capture(*call("ignored_labels")),
+        h100s(2, 2),
+        recipe="fsdp+tp",
+        tf32=True,
+        pins={"head.bias": {"dp": "S(0)"}},
+    )
 
 
 @pytest.mark.parametrize("name", ["constants", "batch_norms", "indexing", "complex_numbers", "transformer"])
@@ -43,21 +49,35 @@ def test_a_file_of_each_format_version_opens_and_replays():
 def test_loading_and_replaying_need_only_torch(tmp_path):
     for name in ("cvxpy", "plotly", "pandas", "transformers", "scipy", "jinja2", "ipywidgets", "cloudpickle", "numpy"):
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name={name!r})")
-    command = [sys.executable, "-m", "explorer", "replay", str(DATA / "plan-v1.json"), "--device", "cpu", "--steps", "1", "--check"]
+    command = [
+        sys.executable,
+        "-m",
+        "explorer",
+        "replay",
+        str(DATA / "plan-v1.json"),
+        "--device",
+        "cpu",
+        "--steps",
+        "1",
+        "--check",
+    ]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0 and "Largest relative error" in done.stdout, done.stderr
 
 
-@pytest.mark.parametrize(("damage", "message"), [
-    (lambda text: text[: len(text) // 2], "cut short"),
-    (lambda text: "", "cut short"),
-    (lambda text: "[" * 10**6, "nested too deeply"),
-    (lambda text: "{}", "not a plan"),
-    (lambda text: text.replace('"version":1', '"version":99'), "newer.*Upgrade"),
-    (lambda text: text.replace('"type":"Free"', '"type":"Exec"', 1), "corrupt"),
-    (lambda text: text.replace('"name":"float32"', '"name":"load"', 1), "not a dtype"),
-    (lambda text: text.replace('"dp":2', '"dp":3'), "ranks are not the mesh's"),
-])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "cut short"),
+        (lambda text: "", "cut short"),
+        (lambda text: "[" * 10**6, "nested too deeply"),
+        (lambda text: "{}", "not a plan"),
+        (lambda text: text.replace('"version":1', '"version":99'), "newer.*Upgrade"),
+        (lambda text: text.replace('"type":"Free"', '"type":"Exec"', 1), "corrupt"),
+        (lambda text: text.replace('"name":"float32"', '"name":"load"', 1), "not a dtype"),
+        (lambda text: text.replace('"dp":2', '"dp":3'), "ranks are not the mesh's"),
+    ],
+)
 def test_a_damaged_file_is_refused(tmp_path, plan, damage, message):
     (tmp_path / "plan.json").write_text(damage(file.dumps(plan)))
     with pytest.raises(explorer.ExplorerError, match=message):
@@ -72,7 +92,17 @@ def test_a_missing_or_huge_file_is_refused(tmp_path):
             explorer.load(tmp_path / name)
 
 
-@pytest.mark.parametrize("op", ["os.system.default", "aten.from_file.default", "aten.save.default", "aten.add_.Tensor", "aten.add.__class__", "eval"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "os.system.default",
+        "aten.from_file.default",
+        "aten.save.default",
+        "aten.add_.Tensor",
+        "aten.add.__class__",
+        "eval",
+    ],
+)
 def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
     (tmp_path / "plan.json").write_text(file.dumps(plan).replace("aten.neg.default", op))
     with pytest.raises(explorer.ExplorerError, match="not an op that Explorer knows"):
@@ -81,7 +111,25 @@ def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
 
 def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
     rng, original = random.Random(0), json.loads(file.dumps(plan))
-    junk = [None, True, -1, 0, 1, 7, 2**70, 1e308, float("nan"), "", "x", "float32", [], [[]], [0], {}, {"type": "Operand", "index": 9}]
+    junk = [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        7,
+        2**70,
+        1e308,
+        float("nan"),
+        "",
+        "x",
+        "float32",
+        [],
+        [[]],
+        [0],
+        {},
+        {"type": "Operand", "index": 9},
+    ]
     refused = 0
     for _ in range(1200):
         document = parent = copy.deepcopy(original)

@@ -24,7 +24,9 @@ from tests.helpers import Step, assert_matches, h100s, mlp_graph, one_device, ra
 def test_a_small_llama_matches_one_device(recipe):
     example = small_call("llama", num_hidden_layers=3)
     graph = explorer.capture(*example)
-    plan = explorer.solve(graph, h100s(2, 2), recipe=recipe, tf32=True) if recipe else tight_plan(graph, h100s(2, 2), 1.15)
+    plan = (
+        explorer.solve(graph, h100s(2, 2), recipe=recipe, tf32=True) if recipe else tight_plan(graph, h100s(2, 2), 1.15)
+    )
     run = explorer.run_on_gpus(plan, device="cpu", check=True, steps=2)
     assert_matches(one_device(*example), run)
     assert sum("S" in str(placement) for placement in plan.placements.values()) > len(plan.placements) / 2
@@ -37,7 +39,9 @@ def test_a_small_llama_matches_one_device(recipe):
 
 def test_mixed_precision_follows_a_cast_model():
     model, args, kwargs = small_call("llama")
-    plan = explorer.solve(explorer.capture(model, args, kwargs, compute_dtype="bf16"), h100s(2), recipe="fsdp", reduce_dtype="fp32")
+    plan = explorer.solve(
+        explorer.capture(model, args, kwargs, compute_dtype="bf16"), h100s(2), recipe="fsdp", reduce_dtype="fp32"
+    )
     (run,) = replay_all([plan])
     assert {gradient.dtype for gradient in run.gradients.values()} == {torch.float32}
     assert_matches(one_device(model, args, kwargs), run, tolerance=0.08)
@@ -57,7 +61,7 @@ def test_replays_that_can_not_run_say_what_to_do(monkeypatch):
         explorer.run_on_gpus(plan)
     with pytest.raises(explorer.ExplorerError, match="no true result to check"):
         explorer.run_on_gpus(plan, device="cpu", mode="one_rank", check=True)
-    with pytest.raises(explorer.ExplorerError, match="CPU ranks of 1.00 TiB each"):
+    with pytest.raises(explorer.ExplorerError, match=r"CPU ranks of 1\.00 TiB each"):
         explorer.run_on_gpus(replace(plan, peak_memory=2**40), device="cpu")
 
 
@@ -73,7 +77,11 @@ def test_tf32_is_put_back():
 
 def dropout_plan():
     """The loss is the sum of what dropout keeps, so the weight's gradient is the mask of the backward."""
-    model = Step(lambda m: (kept := m.drop(m.weight * 1), kept.square().sum() / 4)[1], drop=nn.Dropout(0.5), weight=nn.Parameter(torch.ones(8, 64)))
+    model = Step(
+        lambda m: (kept := m.drop(m.weight * 1), kept.square().sum() / 4)[1],
+        drop=nn.Dropout(0.5),
+        weight=nn.Parameter(torch.ones(8, 64)),
+    )
     pins = {name: {"dp": "S(0)", "tp": "R"} for name in ("weight", "drop:native_dropout")}
     return explorer.solve(explorer.capture(model), h100s(2, 2), recompute="full", pins=pins)
 
@@ -99,8 +107,15 @@ def test_dropout_masks_agree_on_replicas_differ_on_shards_and_repeat_when_recomp
 
 
 def test_a_model_with_dropout_checks_against_the_same_masks():
-    graph = explorer.capture(*small_call("bert", hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2, num_hidden_layers=1))
-    first, second = replay_all([random_plan(graph, h100s(2, 2), random.Random(0)), explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp", recompute="full")])
+    graph = explorer.capture(
+        *small_call("bert", hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2, num_hidden_layers=1)
+    )
+    first, second = replay_all(
+        [
+            random_plan(graph, h100s(2, 2), random.Random(0)),
+            explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp", recompute="full"),
+        ]
+    )
     assert max(first.max_error, second.max_error) < 1e-4 and first.loss == pytest.approx(second.loss)
 
 
@@ -137,7 +152,9 @@ def _die(device):
     time.sleep(600)
 
 
-@pytest.mark.parametrize(("work", "message"), [(_fail, r"(?s)rank 1 failed.*ZeroDivisionError: on purpose"), (_die, "rank 1 was killed")])
+@pytest.mark.parametrize(
+    ("work", "message"), [(_fail, r"(?s)rank 1 failed.*ZeroDivisionError: on purpose"), (_die, "rank 1 was killed")]
+)
 def test_a_failing_rank_ends_them_all(work, message):
     with pytest.raises(explorer.ExplorerError, match=message):
         on_ranks(work, "cpu", 2, 2)
@@ -170,8 +187,13 @@ def test_a_script_with_no_main_guard_and_its_own_op(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_their_caller(tmp_path, stop):
     (tmp_path / "script.py").write_text(SCRIPT.replace("STEPS", "10**9"))
-    caller = psutil.Popen([sys.executable, "script.py"], cwd=tmp_path, stderr=subprocess.DEVNULL, env=os.environ | {"TMPDIR": str(tmp_path)},
-                          preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    caller = psutil.Popen(
+        [sys.executable, "script.py"],
+        cwd=tmp_path,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while len(family := caller.children(recursive=True)) < 3:
         assert caller.poll() is None
         time.sleep(0.1)

@@ -77,11 +77,22 @@ def check(node, signature, inputs, expected, mesh):
             for rank, parts in results.items():
                 key = tuple(0 if axis in layout.partial else at for axis, at in enumerate(rank))
                 sums[key] = sums[key] + parts[index] if key in sums else parts[index]
-            scale = max([1, *(float(x.abs().nan_to_num(0, 0, 0).max()) for x in (whole, *inputs) if x.is_floating_point() and x.numel())])
+            scale = max(
+                [
+                    1,
+                    *(
+                        float(x.abs().nan_to_num(0, 0, 0).max())
+                        for x in (whole, *inputs)
+                        if x.is_floating_point() and x.numel()
+                    ),
+                ]
+            )
             for rank, total in sums.items():
                 wanted = whole[layout.box(whole.shape, mesh, rank)]
                 assert total.shape == wanted.shape, f"{node.op} has the wrong shape under {strategy}"
-                finite = wanted.abs() < 1e37 if wanted.is_floating_point() and layout.partial else ...  # a share of the largest float can overflow
+                finite = (
+                    wanted.abs() < 1e37 if wanted.is_floating_point() and layout.partial else ...
+                )  # a share of the largest float can overflow
                 close = torch.allclose(total[finite], wanted[finite], 1e-4, 1e-5 * scale, equal_nan=True)
                 assert close, f"{node.op} {node.args} is wrong under {strategy}"
 
@@ -99,10 +110,13 @@ def test_every_rule_has_a_sample():
     assert {rule for op, rule in RULES.items() if op.startswith(("aten.", "explorer."))} <= used
 
 
-@pytest.mark.parametrize(("op", "broken"), [
-    ("aten._softmax.default", lambda node: Signature.parse("abc->abc").fitted(node)),
-    ("aten.pow.Tensor_Scalar", lambda node: replace(signature_of(node), linear=((0,),))),
-])
+@pytest.mark.parametrize(
+    ("op", "broken"),
+    [
+        ("aten._softmax.default", lambda node: Signature.parse("abc->abc").fitted(node)),
+        ("aten.pow.Tensor_Scalar", lambda node: replace(signature_of(node), linear=((0,),))),
+    ],
+)
 def test_a_broken_rule_is_caught(op, broken):
     node, inputs, expected = next(sample for sample in samples("reductions") if sample[0].op == op)
     with pytest.raises(AssertionError, match="is wrong under"):

@@ -32,17 +32,22 @@ def brute_force(graph, cluster):
         choices.append([None] if node.op == "gradient" else strategies)
     weights = [(node.outputs[0].id, w) for node in graph.nodes if node.op == "parameter" for w in range(len(windows))]
     for picked, kept in itertools.product(itertools.product(*choices), ([], weights)[: 1 + graph.training]):
-        strategies = [s or Strategy(picked[node.args["target"]].outputs, ()) for s, node in zip(picked, graph.nodes, strict=True)]
+        strategies = [
+            s or Strategy(picked[node.args["target"]].outputs, ()) for s, node in zip(picked, graph.nodes, strict=True)
+        ]
         plan = plan_of(graph, cluster, windows, Decisions(strategies, (), kept))
         yield plan.step_time, plan.peak_memory
 
 
-@pytest.mark.parametrize(("batch", "widths", "mesh", "training"), [
-    (4096, (1024, 2048), (4,), True),
-    (8, (4096, 4096), (2,), True),
-    (2048, (512, 4096, 256), (4,), False),
-    (1024, (4096, 2048), (2, 2), False),
-])
+@pytest.mark.parametrize(
+    ("batch", "widths", "mesh", "training"),
+    [
+        (4096, (1024, 2048), (4,), True),
+        (8, (4096, 4096), (2,), True),
+        (2048, (512, 4096, 256), (4,), False),
+        (1024, (4096, 2048), (2, 2), False),
+    ],
+)
 def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
     graph, cluster = mlp_graph(batch, *widths, training=training), h100s(*mesh)
     plans = list(brute_force(graph, cluster))
@@ -54,8 +59,15 @@ def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
 
 
 def llama(layers=4, batch=16, **options):
-    config = small_config("llama", hidden_size=1024, intermediate_size=4096, head_dim=128, num_attention_heads=8,
-                          num_hidden_layers=layers, vocab_size=8000)
+    config = small_config(
+        "llama",
+        hidden_size=1024,
+        intermediate_size=4096,
+        head_dim=128,
+        num_attention_heads=8,
+        num_hidden_layers=layers,
+        vocab_size=8000,
+    )
     return explorer.capture_hf(config, batch_size=batch, seq_len=512, **options)
 
 
@@ -98,7 +110,10 @@ def test_axis_names_carry_no_meaning_and_history_none(graph):
     first = explorer.solve(graph, h100s(4, 2), memory_budget="600MiB")
     explorer.solve(graph, h100s(4, 2), memory_budget="900MiB")
     assert explorer.solve(graph, h100s(4, 2), memory_budget="600MiB").program == first.program
-    assert explorer.solve(llama(), explorer.Cluster("h100", {"tp": 4, "dp": 2}), memory_budget="600MiB").program == first.program
+    assert (
+        explorer.solve(llama(), explorer.Cluster("h100", {"tp": 4, "dp": 2}), memory_budget="600MiB").program
+        == first.program
+    )
 
 
 def test_three_axes_and_an_axis_of_one(graph):
@@ -117,11 +132,14 @@ def test_the_milp_does_not_grow_with_the_layers():
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.parametrize(("model_type", "overrides", "counts"), [
-    ("t5", {"num_layers": 6, "num_decoder_layers": 5}, 2),
-    ("gemma2", {"num_hidden_layers": 8}, 1),
-    ("resnet", {"depths": [4, 5]}, 2),
-])
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "counts"),
+    [
+        ("t5", {"num_layers": 6, "num_decoder_layers": 5}, 2),
+        ("gemma2", {"num_hidden_layers": 8}, 1),
+        ("resnet", {"depths": [4, 5]}, 2),
+    ],
+)
 def test_repeats_are_found_in_each_stack(model_type, overrides, counts):
     graph = explorer.capture_hf(small_config(model_type, **overrides), batch_size=4, seq_len=16)
     assert len({segment.block for segment in segments_of(graph) if segment.count >= 3}) == counts
@@ -136,7 +154,9 @@ def test_folding_and_grouping_lose_little():
 
 def test_recipes_place_weights_as_their_names_say(graph):
     def layout(recipe, name):
-        return list(explorer.solve(graph, h100s(4, 2), recipe=recipe).placements[f"model.layers.1.{name}.weight"].items())
+        return list(
+            explorer.solve(graph, h100s(4, 2), recipe=recipe).placements[f"model.layers.1.{name}.weight"].items()
+        )
 
     assert layout("ddp", "mlp.up_proj") == [("dp", "R"), ("tp", "R")]
     assert layout("fsdp", "mlp.up_proj") == [("dp", "S(0)"), ("tp", "S(0)")]
@@ -150,7 +170,9 @@ def test_recipes_place_weights_as_their_names_say(graph):
 
 def test_recipes_move_the_bytes_that_arithmetic_says(graph):
     weights = 4 * graph.n_parameters
-    moved = {r: explorer.solve(graph, h100s(8), recipe=r).collectives().groupby("kind").bytes.sum() for r in ("ddp", "fsdp")}
+    moved = {
+        r: explorer.solve(graph, h100s(8), recipe=r).collectives().groupby("kind").bytes.sum() for r in ("ddp", "fsdp")
+    }
     assert dict(moved["ddp"]) == {"all_reduce": pytest.approx(weights, abs=64)}
     assert moved["fsdp"]["reduce_scatter"] == weights
     assert 1.7 * weights < moved["fsdp"]["all_gather"] <= 2 * weights
@@ -175,7 +197,9 @@ def test_the_loss_and_embedding_never_gather_under_tensor_parallelism(graph):
 
 
 def test_recomputation_trades_time_for_memory(graph):
-    none, selective, full = (explorer.solve(graph, h100s(8), recipe="fsdp", recompute=r) for r in ("none", "selective", "full"))
+    none, selective, full = (
+        explorer.solve(graph, h100s(8), recipe="fsdp", recompute=r) for r in ("none", "selective", "full")
+    )
     assert none.peak_memory > selective.peak_memory > full.peak_memory
     assert none.step_time < selective.step_time < full.step_time
 
@@ -187,13 +211,19 @@ def test_step_settings(graph):
     assert fsdp().peak_memory - fsdp(optimizer="sgd").peak_memory == graph.n_parameters
     assert fsdp(grad_accum=4).step_time == pytest.approx(4 * fsdp().step_time, rel=0.03)
     mixed = llama(compute_dtype="bf16")
-    narrow, wide = (fsdp(mixed, reduce_dtype=dtype).collectives().groupby("kind").bytes.sum() for dtype in (None, "fp32"))
+    narrow, wide = (
+        fsdp(mixed, reduce_dtype=dtype).collectives().groupby("kind").bytes.sum() for dtype in (None, "fp32")
+    )
     assert (wide.reduce_scatter, wide.all_gather) == (2 * narrow.reduce_scatter, narrow.all_gather)
 
 
 def test_pins_hold(graph):
-    pins = {"*.mlp.up_proj.weight": {"tp": "S(1)"}, "model.layers.2.self_attn.o_proj.weight": {"dp": "R"},
-            "model.layers.*.mlp.down_proj:matmul": {"tp": "P"}, "input_ids": {"tp": "R"}}
+    pins = {
+        "*.mlp.up_proj.weight": {"tp": "S(1)"},
+        "model.layers.2.self_attn.o_proj.weight": {"dp": "R"},
+        "model.layers.*.mlp.down_proj:matmul": {"tp": "P"},
+        "input_ids": {"tp": "R"},
+    }
     plan = explorer.solve(graph, h100s(4, 2), pins=pins)
     placements = plan.nodes().set_index("name").placement
     assert placements["model.layers.2.self_attn.o_proj.weight"]["dp"] == placements["input_ids"]["tp"] == "R"
@@ -206,7 +236,9 @@ def test_pins_hold(graph):
 
 
 def test_an_infeasible_budget_names_the_smallest_that_solves(graph):
-    with pytest.raises(explorer.InfeasibleError, match=r"(?s)no plan fits in 10.0 MiB.*weights .*optimizer .*activations") as caught:
+    with pytest.raises(
+        explorer.InfeasibleError, match=r"(?s)no plan fits in 10.0 MiB.*weights .*optimizer .*activations"
+    ) as caught:
         explorer.solve(graph, h100s(4, 2), memory_budget="10MiB")
     least = caught.value.min_memory
     assert explorer.solve(graph, h100s(4, 2), memory_budget=least).peak_memory <= least
@@ -219,7 +251,9 @@ def test_a_time_out_with_no_plan_is_an_error(graph, monkeypatch):
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
     original = cvxpy.Problem.solve  # now HiGHS itself runs out
-    monkeypatch.setattr(cvxpy.Problem, "solve", lambda self, **options: original(self, **options | {"time_limit": 1e-7}))
+    monkeypatch.setattr(
+        cvxpy.Problem, "solve", lambda self, **options: original(self, **options | {"time_limit": 1e-7})
+    )
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), memory_budget="600MiB", time_limit=60)
 
@@ -235,7 +269,9 @@ def test_stopping_early_gives_a_plan_that_fits_and_an_honest_gap(graph, monkeypa
 def test_a_tied_weight_is_counted_once():
     table, head = nn.Embedding(4096, 256), nn.Linear(256, 4096, bias=False)
     head.weight = table.weight
-    graph = explorer.capture(Step(lambda m, i: m.head(m.table(i)).sum(), table=table, head=head), (torch.zeros(2, 2).long(),))
+    graph = explorer.capture(
+        Step(lambda m, i: m.head(m.table(i)).sum(), table=table, head=head), (torch.zeros(2, 2).long(),)
+    )
     plan = explorer.solve(graph, h100s(2), pins={"head.weight": {"dp": "R"}})
     assert plan.placements == {"table.weight": {"dp": "R"}} and plan.memory().weights.max() == table.weight.nbytes
     assert sum(node.op in ops.SINKS for node in graph.nodes) == 2

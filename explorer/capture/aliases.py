@@ -22,7 +22,7 @@ class View:
     dtype: str
 
     def take(self, builder: Builder, base: Value) -> Value:
-        if self.op == SAME or self.op == ops.SLICE and self.shape == base.shape:
+        if self.op == SAME or (self.op == ops.SLICE and self.shape == base.shape):
             return base
         if self.op == ops.RESHAPE:
             return builder.reshape(base, self.shape)
@@ -34,7 +34,7 @@ class View:
 
     def put(self, builder: Builder, base: Value, new: Value) -> Value:
         """What `base` becomes when this view of it is overwritten with `new`."""
-        if self.op in (SAME, ops.RESHAPE) or self.op in (ops.SLICE, ops.EXPAND) and new.numel == base.numel:
+        if self.op in (SAME, ops.RESHAPE) or (self.op in (ops.SLICE, ops.EXPAND) and new.numel == base.numel):
             return builder.reshape(new, base.shape)
         if self.op == ops.PERMUTE:
             return builder.permute(new, [self.args["dims"].index(dim) for dim in range(len(self.shape))])
@@ -74,7 +74,9 @@ _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _SAME = {"detach", "alias", "lift_fresh"}
 
 
-def describe_view(name: str, op: str, args: dict[str, Any], rank: int, shape: tuple[int, ...], dtype: str) -> View | None:
+def describe_view(
+    name: str, op: str, args: dict[str, Any], rank: int, shape: tuple[int, ...], dtype: str
+) -> View | None:
     """One of the graph's few views for any of ATen's many. `rank` is the input's."""
     if name in _SAME:
         return View(SAME, {}, shape, dtype)

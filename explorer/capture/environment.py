@@ -32,6 +32,8 @@ def tracing(recorder: Recorder) -> Iterator[dict[int, torch.Tensor]]:
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
         stack.enter_context(torch.inference_mode(False))
+        if torch.get_default_device().type != "cpu":  # as inside `with torch.device("meta")`
+            stack.enter_context(torch.device("cpu"))
         # Without this, the gradient of a write through a view is expressed in strides.
         stack.enter_context(torch.autograd._force_original_view_tracking(True))
         stack.enter_context(recorder.fake_mode)
@@ -112,7 +114,7 @@ class _StandIns(TorchFunctionMode):
     def _swap(self, arg: Any) -> Any:
         if type(arg) in (list, tuple):
             return type(arg)(map(self._swap, arg))
-        if isinstance(arg, torch.device) or isinstance(arg, str) and arg.partition(":")[0] == "cuda":
+        if isinstance(arg, torch.device) or (isinstance(arg, str) and arg.partition(":")[0] == "cuda"):
             return torch.device("cpu")
         return self.by_id.get(id(arg), arg)
 

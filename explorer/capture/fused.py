@@ -28,7 +28,7 @@ class _Matmul(Function):
         return _contract(recorder, equation, a, b, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         left, right, out = ctx.equation.replace("->", ",").split(",")
         _, _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
@@ -109,12 +109,14 @@ class _Attention(Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask = ctx.saved_tensors
         wanted = [q, k, v, mask] if ctx.needs_input_grad[5] else [q, k, v]
         args = {"grad": grad, "query": q, "key": k, "value": v, "mask": mask, "out": ctx.out, "lse": ctx.lse}
         args = ctx.recorder.read(args) | ctx.options | {"mask_gradient": len(wanted) == 4}
-        values = ctx.recorder.builder.add(ops.ATTENTION_BACKWARD, args, [(x.shape, dtype_name(x.dtype)) for x in wanted])
+        values = ctx.recorder.builder.add(
+            ops.ATTENTION_BACKWARD, args, [(x.shape, dtype_name(x.dtype)) for x in wanted]
+        )
         grads = [ctx.recorder.tensor_for(value, _sequence_major(x)) for value, x in zip(values, wanted, strict=True)]
         return None, None, *grads[:3], grads[3] if len(grads) == 4 else None
 
@@ -168,7 +170,9 @@ class _Norm(Function):
     """A norm whose forward returns its output and statistics, and whose backward returns a gradient per input."""
 
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, op: str, options: Any, stats: Any, x: Tensor, weight: Any, bias: Any) -> Any:
+    def forward(
+        ctx: Any, recorder: Recorder, op: str, options: Any, stats: Any, x: Tensor, weight: Any, bias: Any
+    ) -> Any:
         args = {"x": x, "weight": weight, "bias": bias, **options}
         out, *statistics = recorder.call(op, args, (x.shape, x.dtype), *[(shape, _wide(x)) for shape in stats])
         ctx.recorder, ctx.op, ctx.options, ctx.statistics = recorder, op, options, recorder.read(statistics)
@@ -188,7 +192,7 @@ class _Norm(Function):
 
 
 def rms_norm(recorder: Recorder, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Any:
-    if list(x.shape[-len(shape) :]) != list(shape) or weight is not None and weight.dtype != x.dtype:
+    if list(x.shape[-len(shape) :]) != list(shape) or (weight is not None and weight.dtype != x.dtype):
         return NotImplemented
     rstd = (*x.shape[: -len(shape)], *[1] * len(shape))
     return _Norm.apply(recorder, "explorer.rms_norm", {"dims": len(shape), "eps": eps}, [rstd], x, weight, None)[0]

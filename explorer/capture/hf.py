@@ -62,8 +62,11 @@ def _keep_every_layer(config: Any, training: bool) -> None:
     for field, value in list(vars(config).items()):
         if field.endswith("layerdrop") and value and training:
             setattr(config, field, 0.0)
-            warnings.warn(f"{field}={value} is taken as 0: the plan is for a step that runs every layer.",
-                          ExplorerWarning, stacklevel=3)
+            warnings.warn(
+                f"{field}={value} is taken as 0: the plan is for a step that runs every layer.",
+                ExplorerWarning,
+                stacklevel=3,
+            )
 
 
 def _compute_buffers(model: Any) -> None:

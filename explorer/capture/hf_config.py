@@ -15,7 +15,12 @@ _LLAMA3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddi
 BUILT_IN = {
     "llama3-8b": {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
     "llama3-70b": {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},
-    "llama3-405b": {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128},
+    "llama3-405b": {
+        "num_hidden_layers": 126,
+        "hidden_size": 16384,
+        "intermediate_size": 53248,
+        "num_attention_heads": 128,
+    },
 }
 _MAX_CONFIG_BYTES = 2**24
 

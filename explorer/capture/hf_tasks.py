@@ -41,7 +41,9 @@ def build_model(config: Any, task: str, dtype: torch.dtype, trust_remote_code: b
     return factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
-def example_inputs(model: Any, task: str, batch: int, seq_len: int | None, padded: bool, training: bool) -> dict[str, Any]:
+def example_inputs(
+    model: Any, task: str, batch: int, seq_len: int | None, padded: bool, training: bool
+) -> dict[str, Any]:
     """Keyword arguments on the meta device. With labels, the model returns its loss."""
     config = model.config
 

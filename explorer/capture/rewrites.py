@@ -33,13 +33,18 @@ def rewrite(*targets: Any) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-@rewrite(*(getattr(aten, name).default for name in """
+@rewrite(
+    *(
+        getattr(aten, name).default
+        for name in """
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
     soft_margin_loss_backward log_sigmoid_forward log_sigmoid_backward glu glu_backward _prelu_kernel
     _prelu_kernel_backward stack dot vdot mv addmv addr pixel_shuffle pixel_unshuffle
     channel_shuffle nansum _euclidean_dist
-""".split()))
+""".split()
+    )
+)
 def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
     # A decomposition may name its arguments differently from the schema.
     positional = [a[arg.name] for arg in func._schema.arguments if not arg.kwarg_only]
@@ -47,11 +52,25 @@ def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
     return decomposition_table[func](*positional, **keywords)
 
 
-@rewrite(aten.zeros.default, aten.ones.default, aten.empty.memory_format, aten.empty_strided.default,
-         aten.scalar_tensor.default, aten.zeros_like.default, aten.ones_like.default, aten.empty_like.default,
-         aten.full_like.default, aten.new_zeros.default, aten.new_ones.default, aten.new_empty.default,
-         aten.new_full.default, aten.new_empty_strided.default, aten.zero.default, aten.fill.Scalar,
-         aten._efficientzerotensor.default)
+@rewrite(
+    aten.zeros.default,
+    aten.ones.default,
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.scalar_tensor.default,
+    aten.zeros_like.default,
+    aten.ones_like.default,
+    aten.empty_like.default,
+    aten.full_like.default,
+    aten.new_zeros.default,
+    aten.new_ones.default,
+    aten.new_empty.default,
+    aten.new_full.default,
+    aten.new_empty_strided.default,
+    aten.zero.default,
+    aten.fill.Scalar,
+    aten._efficientzerotensor.default,
+)
 def filled(recorder: "Recorder", func: Any, a: Args) -> Any:
     """These read only the shape of their input, so they must not keep it alive."""
     with recorder.paused():
@@ -78,7 +97,9 @@ def to_copy(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.hold(result, recorder.builder.cast(recorder.read(x), dtype_name(dtype)))
 
 
-@rewrite(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+@rewrite(
+    aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default
+)
 def split(recorder: "Recorder", func: Any, a: Args) -> Any:
     with recorder.paused():
         sizes = [piece.shape[a["dim"]] for piece in func(**a)]
@@ -114,7 +135,12 @@ def as_strided(recorder: "Recorder", func: Any, a: Args) -> Any:
     """torch's own code uses it to see the same elements in another shape or order, which needs no strides."""
     x, size = a["self"], list(a["size"])
     before, after = _memory_order(x.shape, x.stride()), _memory_order(size, a["stride"])
-    if before is None or after is None or x.numel() != math.prod(size) or a["storage_offset"] not in (None, x.storage_offset()):
+    if (
+        before is None
+        or after is None
+        or x.numel() != math.prod(size)
+        or a["storage_offset"] not in (None, x.storage_offset())
+    ):
         return NotImplemented
     if func._schema.is_mutable:
         same = list(x.shape) == size and [d for d in before if size[d] > 1] == [d for d in after if size[d] > 1]

@@ -67,6 +67,7 @@ def capture(
 
 
 def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torch.Tensor | None:
+    loss: Any
     if loss_fn is not None:
         loss = loss_fn(output)
     elif isinstance(output, torch.Tensor):
@@ -167,7 +168,7 @@ class _Trace:
                     f"the forward changes the parameter {name!r} in place. Do that between steps, or use a copy."
                 )
         now = dict(self.model.named_buffers(remove_duplicate=False))
-        for name in self.buffers.keys() & now.keys():
+        for name in filter(now.__contains__, self.buffers):
             before, after = self.sources[name].outputs[0], self.recorder.read(now[name])
             if after is not before and (after.shape, after.dtype) == (before.shape, before.dtype):
                 self._sink("buffer_update", f"{name}:update", now[name], target=self.sources[name].id)
@@ -185,7 +186,9 @@ class _Trace:
             self.recorder.tensor_for(self.builder.add("output_gradient", {}, [meta_of(root)], f":{name}.gradient")[0])
             for name, root in roots.items()
         ]
-        grads = torch.autograd.grad(list(roots.values()), [self.fakes[name] for name in leaves], seeds, allow_unused=True)
+        grads = torch.autograd.grad(
+            list(roots.values()), [self.fakes[name] for name in leaves], seeds, allow_unused=True
+        )
         for name, grad in zip(leaves, grads, strict=True):
             if grad is not None:
                 self._sink("gradient", f"{name}:gradient", grad, target=self.sources[name].id)
@@ -210,7 +213,9 @@ class _Trace:
         for name, tensor in self.real.items():
             if not tensor.is_meta:
                 # Weights are too large to copy. Buffers and inputs are what a later call would change.
-                graph.tensors[self.sources[name].id] = tensor.detach() if name in self.parameters else tensor.detach().clone()
+                graph.tensors[self.sources[name].id] = (
+                    tensor.detach() if name in self.parameters else tensor.detach().clone()
+                )
                 if name in self.buffers and not self._is_learned(name):
                     graph.constants[self.sources[name].id] = to_bytes(tensor)
         return graph

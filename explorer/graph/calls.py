@@ -32,8 +32,12 @@ def tensors_of(result: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if isinstance(result, torch.Tensor):
         return [result]
     wanted = kwargs.get("output_mask") or [True] * len(result)
-    return [tensor for item, keep in zip(result, wanted, strict=True) if keep and item is not None
-            for tensor in tensors_of(item, {})]
+    return [
+        tensor
+        for item, keep in zip(result, wanted, strict=True)
+        if keep and item is not None
+        for tensor in tensors_of(item, {})
+    ]
 
 
 def call_torch(op: str, kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -34,5 +34,7 @@ def parse_dtype(argument: str, value: object) -> torch.dtype:
     name = str(value).strip().lower().removeprefix("torch.")
     dtype = vars(torch).get(_SPELLINGS.get(name, name))
     if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise ExplorerError(f"{argument}={value!r} is not supported. Use 'bfloat16', 'float16', 'float32' or 'float64'.")
+        raise ExplorerError(
+            f"{argument}={value!r} is not supported. Use 'bfloat16', 'float16', 'float32' or 'float64'."
+        )
     return dtype

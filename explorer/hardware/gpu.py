@@ -54,7 +54,11 @@ class GPU:
 
     def peak_flops(self, dtype: str, tf32: bool) -> float:
         """For matmuls, convolutions and attention, in FLOP/s."""
-        fast = {"bfloat16": self.bf16_tflops, "float16": self.fp16_tflops, "float32": self.tf32_tflops if tf32 else None}
+        fast = {
+            "bfloat16": self.bf16_tflops,
+            "float16": self.fp16_tflops,
+            "float32": self.tf32_tflops if tf32 else None,
+        }
         return 1e12 * (fast.get(dtype) or self.fp32_tflops / (2 if dtype == "float64" else 1))
 
 

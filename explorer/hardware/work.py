@@ -30,7 +30,9 @@ def work_of(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
     nbytes = sum(read) + written
     if node.op == ops.MATMUL:
         terms = node.args["equation"].split("->")[0].split(",")
-        sizes = {letter: n for term, shape in zip(terms, inputs, strict=False) for letter, n in zip(term, shape, strict=True)}
+        sizes = {
+            letter: n for term, shape in zip(terms, inputs, strict=False) for letter, n in zip(term, shape, strict=True)
+        }
         return Work("matmul", 2 * math.prod(sizes.values()), nbytes, node.dtype)
     if node.op == ops.GROUPED_MATMUL:
         return Work("matmul", 2 * math.prod(inputs[0]) * inputs[1][-1], nbytes, node.dtype)

@@ -68,7 +68,7 @@ def _argument(data: Any, depth: int = 0) -> Any:
 
 
 def _number(data: Any, kind: type) -> Any:
-    if not abs(_expect(data, kind, int)) < 2**63 or kind is float and data < 0:
+    if not abs(_expect(data, kind, int)) < 2**63 or (kind is float and data < 0):
         raise ValueError(f"the number {data!r:.20} is out of range")
     return kind(data)
 
@@ -99,7 +99,7 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
     if origin is tuple and arguments[-1] is ...:
         each = decoder(arguments[0])
         return lambda data: tuple(map(each, _expect(data, list)))
-    if dataclasses.is_dataclass(hint):
+    if hasattr(hint, "__dataclass_fields__"):
         fields = {name: decoder(kind) for name, kind in _fields(hint).items()}
         return lambda data: hint(**{name: decode(_expect(data, dict)[name]) for name, decode in fields.items()})
     parts = [decoder(kind) for kind in (arguments if origin is tuple else _fields(hint).values())]

@@ -39,7 +39,9 @@ def load(path: str | os.PathLike[str]) -> Plan:
     again = "Copy it again, or write it anew with plan.save()."
     try:
         if path.stat().st_size > MAX_BYTES or not path.is_file():
-            raise ExplorerError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote.")
+            raise ExplorerError(
+                f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote."
+            )
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise ExplorerError(f"can't read {path}: {error.strerror}. Check the path.") from error

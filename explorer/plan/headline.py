@@ -43,7 +43,9 @@ def sentence(plan: "Plan") -> str:
         by_share: dict[str, list[str]] = {}
         for axis, size in sorted(sizes.items()):
             if (share := size / whole) >= _WORTH_SAYING:
-                by_share.setdefault("" if share > 1 - _WORTH_SAYING else f" ({share:.0%} of the weights)", []).append(names[axis])
+                by_share.setdefault("" if share > 1 - _WORTH_SAYING else f" ({share:.0%} of the weights)", []).append(
+                    names[axis]
+                )
         where = " and ".join(f"over {' and '.join(axes)}{share}" for share, axes in by_share.items())
         return [f"{what} {where}"] if where else []
 
@@ -67,15 +69,23 @@ def _split_axes(layout: Layout) -> set[int]:
 def figures(plan: "Plan") -> list[Figure]:
     found = [
         Figure("Step time", format_time(plan.step_time), f"{format_time(plan.compute_time)} of compute"),
-        Figure("Peak memory", format_bytes(plan.peak_memory), f"of a budget of {format_bytes(plan.memory_budget)} per GPU"),
-        Figure("Exposed communication", format_time(plan.exposed_comm_time),
-               f"{plan.exposed_comm_time / (plan.step_time or 1):.0%} of the step"),
+        Figure(
+            "Peak memory", format_bytes(plan.peak_memory), f"of a budget of {format_bytes(plan.memory_budget)} per GPU"
+        ),
+        Figure(
+            "Exposed communication",
+            format_time(plan.exposed_comm_time),
+            f"{plan.exposed_comm_time / (plan.step_time or 1):.0%} of the step",
+        ),
     ]
     for given in plan.graph.inputs.values():
         if given.batch_dim is not None and plan.step_time:
             samples = plan.graph.nodes[given.node].shape[given.batch_dim] * plan.settings.grad_accum
             rate = samples / plan.step_time
-            return [*found, Figure("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s", f"{samples:,} a step")]
+            return [
+                *found,
+                Figure("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s", f"{samples:,} a step"),
+            ]
     return found
 
 
@@ -83,7 +93,9 @@ def assumptions(plan: "Plan") -> str:
     graph, settings = plan.graph, plan.settings
     stored = sorted({parameter.dtype for parameter in graph.parameters.values()})
     matmuls = sorted({node.dtype for node in graph.nodes if node.op == ops.MATMUL or node.op in ops.CONVOLUTIONS})
-    parts = [f"{what} in {' and '.join(dtypes)}" for what, dtypes in (("weights", stored), ("matmuls", matmuls)) if dtypes]
+    parts = [
+        f"{what} in {' and '.join(dtypes)}" for what, dtypes in (("weights", stored), ("matmuls", matmuls)) if dtypes
+    ]
     parts.append(f"tf32 {'on' if settings.tf32 else 'off'}")
     parts.append(f"optimizer {settings.optimizer}" if graph.training else "forward only")
     if settings.reduce_dtype:

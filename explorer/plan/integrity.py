@@ -38,9 +38,14 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
     for index, node in enumerate(graph.nodes):
         _require(node.id == index and bool(node.outputs) != (node.op in ops.SINKS), f"node {index} is malformed")
         _require(all(values.get(value.id) == value for value in node.inputs), f"node {index} reads an unknown value")
-        _require(_operands(tuple(node.args.values())) == list(range(len(node.inputs))), f"node {index} has wrong operands")
+        _require(
+            _operands(tuple(node.args.values())) == list(range(len(node.inputs))), f"node {index} has wrong operands"
+        )
         _require(node.op not in ops.SINKS or len(node.inputs) == 1, f"node {index} has no input")
-        _require(node.op not in ("gradient", "buffer_update") or node.args["target"] in sources, f"node {index} has no target")
+        _require(
+            node.op not in ("gradient", "buffer_update") or node.args["target"] in sources,
+            f"node {index} has no target",
+        )
         _require(node.op != "constant" or index in graph.constants, f"constant {index} has no values")
         for value in node.outputs:
             _require(min(value.shape, default=0) >= 0 and value.nbytes < 2**63, f"node {index} has an impossible shape")
@@ -52,7 +57,10 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
     for parameter in graph.parameters.values():
         torch_dtype(parameter.dtype)
     for given in graph.inputs.values():
-        _require(given.low <= given.high and given.batch_dim in (None, *range(len(sources[given.node].shape))), "an input is malformed")
+        _require(
+            given.low <= given.high and given.batch_dim in (None, *range(len(sources[given.node].shape))),
+            "an input is malformed",
+        )
     for node_id, data in graph.constants.items():
         _require(len(data) == sources[node_id].outputs[0].nbytes, f"constant {node_id} has the wrong size")
     return values
@@ -62,7 +70,10 @@ def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
     axes = [axis for group in (*layout.dims, layout.partial) for axis in group]
     _require(len(set(axes)) == len(axes) and all(0 <= axis < len(mesh) for axis in axes), "a layout has wrong axes")
     _require(len(layout.dims) == len(layout.units) == len(value.shape), "a layout has the wrong rank")
-    _require(all(unit > 0 and size % unit == 0 for size, unit in zip(value.shape, layout.units, strict=True)), "a layout has wrong units")
+    _require(
+        all(unit > 0 and size % unit == 0 for size, unit in zip(value.shape, layout.units, strict=True)),
+        "a layout has wrong units",
+    )
 
 
 def _check_program(program: Program, graph: Graph, values: dict[int, Value], mesh: Mesh) -> None:
@@ -74,20 +85,29 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
     def holds(indices: tuple[int, ...], wanted: tuple[Value, ...]) -> bool:
         return [buffers[index].value for index in indices] == [value.id for value in wanted]
 
-    ready, pending, covered = set(program.sources.values()), set(), set(program.sources)
+    ready, covered = set(program.sources.values()), set(program.sources)
+    pending: set[int] = set()
     _require(all(holds((b,), nodes[n].outputs) for n, b in program.sources.items()), "a source has the wrong buffer")
     for instruction in program.forward + program.backward + program.optimizer:
         match instruction:
             case Compute(node, inputs, outputs, exchange):
                 fits = nodes[node].is_op and holds(inputs, nodes[node].inputs) and holds(outputs, nodes[node].outputs)
-                _require(fits and ready.issuperset(inputs) and set(exchange) <= set(range(len(mesh))), f"node {node} has wrong buffers")
+                _require(
+                    fits and ready.issuperset(inputs) and set(exchange) <= set(range(len(mesh))),
+                    f"node {node} has wrong buffers",
+                )
                 ready.update(outputs)
                 covered.add(node)
             case Convert(node, source, target, steps):
                 value = values[buffers[source].value]
                 chain = [buffers[source].layout, *(step.after for step in steps)]
-                _require(node in nodes and source in ready and holds((target,), (value,)) and instruction.tasks, "a conversion has wrong buffers")
-                _require(chain == [*(step.before for step in steps), buffers[target].layout], "a conversion has wrong steps")
+                _require(
+                    node in nodes and source in ready and holds((target,), (value,)) and instruction.tasks,
+                    "a conversion has wrong buffers",
+                )
+                _require(
+                    chain == [*(step.before for step in steps), buffers[target].layout], "a conversion has wrong steps"
+                )
                 for step in steps:
                     _check_layout(step.after, value, mesh)
                     _require(step.axes and set(step.axes) <= set(range(len(mesh))), "a step has wrong axes")
@@ -99,7 +119,10 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
             case Free(index):
                 ready.remove(index)
             case Store(node, index):
-                _require(nodes[node].op in ops.SINKS and index in ready and holds((index,), nodes[node].inputs), f"node {node} stores the wrong buffer")
+                _require(
+                    nodes[node].op in ops.SINKS and index in ready and holds((index,), nodes[node].inputs),
+                    f"node {node} stores the wrong buffer",
+                )
                 covered.add(node)
             case Update(node):
                 _require(nodes[node].op == "parameter", "the optimizer updates what is not a parameter")

@@ -26,33 +26,38 @@ def node_table(plan: "Plan") -> pd.DataFrame:
     times: dict[tuple[int, str], float] = defaultdict(float)
     collectives: dict[int, dict[str, None]] = defaultdict(dict)
     for event in plan.simulation.events:
-        node, task = event.instruction.node, event.task
+        at, task = event.instruction.node, event.task
         if task.link:
-            times[node, "comm_time"] += task.time
-            times[node, "exposed_comm_time"] += event.exposed
+            times[at, "comm_time"] += task.time
+            times[at, "exposed_comm_time"] += event.exposed
             label = f"{task.kind}({', '.join(names[axis] for axis in task.axes)})"
-            collectives[node][label] = None
+            collectives[at][label] = None
             if (subject := plan.subject(event)).op == "parameter":
                 collectives[subject.id][label] = None
         else:
             again = isinstance(event.instruction, Compute) and event.instruction.recomputed
-            times[node, "recompute_time" if again else "time"] += task.time
+            times[at, "recompute_time" if again else "time"] += task.time
     rows = []
     for node in plan.graph.nodes:
         layout = program.buffers[buffer[node.id]].layout
-        rows.append({
-            "name": node.name,
-            "op": node.op,
-            "phase": node.phase,
-            "module": node.module,
-            "source": node.source,
-            "shape": node.shape,
-            "local_shape": layout.local_shape(node.shape, plan.cluster.shape),
-            "dtype": plan.graph.parameters[node.name].dtype if node.op == "parameter" else node.dtype,
-            "placement": layout.placements(names),
-            **{key: times.get((node.id, key), 0.0) for key in ("time", "recompute_time", "comm_time", "exposed_comm_time")},
-            "collectives": ", ".join(collectives.get(node.id, ())),
-        })
+        rows.append(
+            {
+                "name": node.name,
+                "op": node.op,
+                "phase": node.phase,
+                "module": node.module,
+                "source": node.source,
+                "shape": node.shape,
+                "local_shape": layout.local_shape(node.shape, plan.cluster.shape),
+                "dtype": plan.graph.parameters[node.name].dtype if node.op == "parameter" else node.dtype,
+                "placement": layout.placements(names),
+                **{
+                    key: times.get((node.id, key), 0.0)
+                    for key in ("time", "recompute_time", "comm_time", "exposed_comm_time")
+                },
+                "collectives": ", ".join(collectives.get(node.id, ())),
+            }
+        )
     return pd.DataFrame(rows)
 
 
@@ -74,8 +79,22 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
             moved = moves.get(event.instruction.target, 0) if isinstance(event.instruction, Convert) else 0
             limit = "hidden" if not event.exposed else "prefetch window" if moved else "dependency"
             axes = tuple(plan.cluster.axis_names[axis] for axis in task.axes)
-            rows.append((task.kind, axes, task.nbytes, task.time, task.time, event.exposed, limit, moved,
-                         event.start, event.section, plan.subject(event).name, graph.nodes[event.instruction.node].name))
+            rows.append(
+                (
+                    task.kind,
+                    axes,
+                    task.nbytes,
+                    task.time,
+                    task.time,
+                    event.exposed,
+                    limit,
+                    moved,
+                    event.start,
+                    event.section,
+                    plan.subject(event).name,
+                    graph.nodes[event.instruction.node].name,
+                )
+            )
     return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten
 _ROW_ALIGNMENT = 32  # of the memory-efficient kernel's log-sum-exp
@@ -50,7 +51,9 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 
 def _public(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    return F.scaled_dot_product_attention(q, _repeated(k, q.shape[1]), _repeated(v, q.shape[1]), mask, **options)
+    # cuDNN is left out: it takes a mask only without its gradient, so the two passes could draw different dropout.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(q, _repeated(k, q.shape[1]), _repeated(v, q.shape[1]), mask, **options)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Sequence[Tensor]:
@@ -58,22 +61,34 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **
     causal, scale = options["is_causal"], options["scale"]
     match pick_kernel(q, k, v, mask, options["dropout_p"], causal):
         case "cpu":
-            return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=_bias(mask, q, k), scale=scale)
+            return aten._scaled_dot_product_flash_attention_for_cpu(
+                q, k, v, 0.0, causal, attn_mask=_bias(mask, q, k), scale=scale
+            )
         case "flash":
             return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
         case "efficient":
             k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
-            out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, _bias(mask, q, k), True, 0.0, causal, scale=scale)
+            out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+                q, k, v, _bias(mask, q, k), True, 0.0, causal, scale=scale
+            )
             return out, lse[:, :, : q.shape[2]]
     # With gradients on, torch picks the kernel that the backward will pick, which draws the same dropout mask.
     with torch.enable_grad():
-        out = _public(*(x.detach().requires_grad_() for x in (q, k, v)), mask, **options).detach()
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        out = _public(q, k, v, mask, **options).detach()
     return out, q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def attention_backward(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor, lse: Tensor,
-    mask_gradient: bool, **options: Any,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    mask_gradient: bool,
+    **options: Any,
 ) -> Sequence[Tensor]:
     grad, q, k, v, out = _dense(grad, query, key, value, out)
     causal, scale = options["is_causal"], options["scale"]
@@ -88,19 +103,46 @@ def attention_backward(
     if kernel == "flash":
         state = q.new_empty(2, dtype=torch.uint64)
         return aten._scaled_dot_product_flash_attention_backward(
-            grad, q, k, v, out, lse.contiguous(), None, None, q.shape[2], k.shape[2], 0.0, causal, state, unused, scale=scale
+            grad,
+            q,
+            k,
+            v,
+            out,
+            lse.contiguous(),
+            None,
+            None,
+            q.shape[2],
+            k.shape[2],
+            0.0,
+            causal,
+            state,
+            unused,
+            scale=scale,
         )
     heads = q.shape[1]
     lse = F.pad(lse, (0, -q.shape[2] % _ROW_ALIGNMENT), value=torch.inf).contiguous()
     out = out.transpose(1, 2).contiguous().transpose(1, 2)  # as the forward kernel lays it out
     dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-        grad, q, _repeated(k, heads), _repeated(v, heads), _bias(mask, q, k), out, lse, unused, unused, 0.0,
-        [True, True, True, False], causal, scale=scale,
+        grad,
+        q,
+        _repeated(k, heads),
+        _repeated(v, heads),
+        _bias(mask, q, k),
+        out,
+        lse,
+        unused,
+        unused,
+        0.0,
+        [True, True, True, False],
+        causal,
+        scale=scale,
     )
     return dq, *(d if k.shape[1] == heads else d.unflatten(1, (k.shape[1], -1)).sum(2) for d in (dk, dv))
 
 
-def _by_autograd(grad: Tensor, qkv: list[Tensor], mask: Any, mask_gradient: bool, options: dict[str, Any]) -> Sequence[Tensor]:
+def _by_autograd(
+    grad: Tensor, qkv: list[Tensor], mask: Any, mask_gradient: bool, options: dict[str, Any]
+) -> Sequence[Tensor]:
     leaves = [x.detach().requires_grad_() for x in ([*qkv, mask] if mask_gradient else qkv)]
     with torch.enable_grad():
         out = _public(leaves[0], leaves[1], leaves[2], leaves[3] if mask_gradient else mask, **options)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,7 +25,9 @@ class Collectives:
 
     def __init__(self, mesh: Mesh, axis_sets: Iterable[Sequence[int]]) -> None:
         self.mesh = mesh
-        self.coordinates = tuple(dist.get_rank() // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh))
+        self.coordinates = tuple(
+            dist.get_rank() // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh)
+        )
         self.groups: dict[tuple[int, ...], Any] = {}
         for axes in sorted({tuple(sorted(axes)) for axes in axis_sets}):
             self.groups[axes] = dist.new_subgroups_by_enumeration(groups_along(mesh, axes).tolist())[0]
@@ -79,8 +82,27 @@ class Collectives:
 
     def _parts(self, step: Step, layout: Layout, shape: Shape) -> list[Box]:
         """What each rank of the step's group holds in `layout`, in rank order."""
-        ranges = [range(size) if axis in step.axes else [at] for axis, (size, at) in enumerate(zip(self.mesh, self.coordinates, strict=True))]
+        ranges = [
+            range(size) if axis in step.axes else [at]
+            for axis, (size, at) in enumerate(zip(self.mesh, self.coordinates, strict=True))
+        ]
         return [layout.box(shape, self.mesh, peer) for peer in itertools.product(*ranges)]
+
+
+def gather_on_first(item: Any, device: torch.device) -> list[Any]:
+    """Every rank's item on the first rank, and nothing on the others. torch's `gather_object` needs NumPy."""
+    if dist.get_rank():
+        data = bytearray(pickle.dumps(item))
+        dist.send(torch.tensor([len(data)], device=device), 0)
+        dist.send(torch.frombuffer(data, dtype=torch.uint8).to(device), 0)
+        return []
+    items = [item]
+    for rank in range(1, dist.get_world_size()):
+        dist.recv(size := torch.tensor([0], device=device), rank)
+        dist.recv(received := torch.empty(int(size), dtype=torch.uint8, device=device), rank)
+        torch.frombuffer(data := bytearray(int(size)), dtype=torch.uint8).copy_(received)
+        items.append(pickle.loads(data))
+    return items
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -36,12 +36,18 @@ def check_ops(graph: Graph) -> None:
 def definitions(graph: Graph) -> list[Definition]:
     """An op that was defined in a notebook or a script can't be imported by the ranks, so its kernel is sent."""
     found = []
-    for op in sorted({node.op for node in graph.nodes if node.is_op and not node.op.startswith(("aten.", "explorer."))}):
+    for op in sorted(
+        {node.op for node in graph.nodes if node.is_op and not node.op.startswith(("aten.", "explorer."))}
+    ):
         import cloudpickle
 
         custom = torch._library.custom_ops.OPDEFS.get("::".join(op.split(".")[:2]))
         try:
-            found.append(Definition(op, custom._schema, cloudpickle.dumps(custom._init_fn)) if custom else Definition(op, "", None))
+            found.append(
+                Definition(op, custom._schema, cloudpickle.dumps(custom._init_fn))
+                if custom
+                else Definition(op, "", None)
+            )
         except (TypeError, pickle.PicklingError) as error:
             raise ExplorerError(
                 f"the kernel of {op} can't be sent to the ranks ({error}). Keep such objects out of its globals."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -26,7 +26,10 @@ class Watcher(Protocol):
 
 
 class Executor:
-    """Needs the default process group. `results` has the loss, outputs and new buffers by node, and `gradients` by their source."""
+    """Needs the default process group.
+
+    `results` has the loss, outputs and new buffers by node, and `gradients` has each by its source node.
+    """
 
     def __init__(self, plan: Plan, device: torch.device, *, draw_as_one_device: bool = False) -> None:
         self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
@@ -40,10 +43,16 @@ class Executor:
         instructions = self.program.forward + self.program.backward
         # Each stream has its own groups, so that a blocking collective never queues behind a prefetch.
         self._streams = [
-            Collectives(plan.cluster.shape, (
-                task.axes for i in instructions if isinstance(i, Compute | Convert) for task in i.tasks
-                if task.link and getattr(i, "background", False) == background
-            ))
+            Collectives(
+                plan.cluster.shape,
+                (
+                    task.axes
+                    for i in instructions
+                    if isinstance(i, Compute | Convert)
+                    for task in i.tasks
+                    if task.link and getattr(i, "background", False) == background
+                ),
+            )
             for background in (False, True)
         ]
         self._kernels = {i.node: self._kernel(i, draw_as_one_device) for i in instructions if isinstance(i, Compute)}
@@ -114,8 +123,8 @@ class Executor:
             case Convert(background=False):
                 slots[instruction.target] = self._convert(instruction, slots[instruction.source])
             case Convert():
-                work: Callable[..., Tensor] = partial(self._convert, instruction, slots[instruction.source])
-                work = partial(self.watcher.timed, instruction, work) if self.watcher else work  # type: ignore[arg-type]
+                work: Any = partial(self._convert, instruction, slots[instruction.source])
+                work = partial(self.watcher.timed, instruction, work) if self.watcher else work
                 self._pending[instruction.target] = self._background.start(work)
             case Wait(buffer):
                 slots[buffer] = self._pending.pop(buffer)()

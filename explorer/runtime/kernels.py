@@ -30,7 +30,9 @@ class Local(NamedTuple):
 
     @classmethod
     def whole(cls, node: Node) -> "Local":
-        inputs, outputs = ([tuple(slice(0, n) for n in v.shape) for v in values] for values in (node.inputs, node.outputs))
+        inputs, outputs = (
+            [tuple(slice(0, n) for n in v.shape) for v in values] for values in (node.inputs, node.outputs)
+        )
         return cls(inputs, outputs)
 
 
@@ -142,8 +144,10 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
             tensors = [tensor.contiguous() for tensor in tensors]
         results = function(**{name: bind(arg, tensors, device) for name, arg in args.items()})
         # A device may keep a statistic in another precision than the trace did.
-        return [r if r.dtype == dtype or _is_statistic(node, i) else r.to(dtype)
-                for i, (r, dtype) in enumerate(zip(results, dtypes, strict=True))]
+        return [
+            r if r.dtype == dtype or _is_statistic(node, i) else r.to(dtype)
+            for i, (r, dtype) in enumerate(zip(results, dtypes, strict=True))
+        ]
 
     return run
 
@@ -156,7 +160,9 @@ def _torch_op(op: str, /, **kwargs: Any) -> list[Tensor]:
     return call_torch(op, kwargs)
 
 
-def _with_empty_share(node: Node, shapes: list[tuple[int, ...]], dtypes: list[torch.dtype], device: torch.device) -> Kernel:
+def _with_empty_share(
+    node: Node, shapes: list[tuple[int, ...]], dtypes: list[torch.dtype], device: torch.device
+) -> Kernel:
     """This rank has none of a split factor. Each output is empty, or a partial sum with only what is added to it."""
     name = "bias" if node.op in ops.CONTRACTIONS else "self" if "index_put" in node.op else ""
     added = node.args.get(name)

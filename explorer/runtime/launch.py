@@ -32,7 +32,9 @@ def on_ranks(work: Callable[[torch.device], T], device_type: str, world_size: in
         (folder / "launch").write_bytes(pickle.dumps(launch))
         command = [sys.executable, "-P", "-m", "explorer.runtime.ranks", name]
         with (folder / "log").open("wb") as log:
-            launcher = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+            launcher = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            )
         assert launcher.stdin is not None
         try:
             launcher.wait()

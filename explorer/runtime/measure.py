@@ -12,6 +12,7 @@ from torch import Tensor
 
 from explorer.graph import ops
 from explorer.plan.plan import Plan
+from explorer.runtime.collectives import gather_on_first
 from explorer.runtime.devices import Clock, tf32_set_to
 from explorer.runtime.executor import Executor
 from explorer.runtime.reference import max_error, unsharded_step
@@ -111,11 +112,8 @@ def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
         timeline = watcher.spans(start)
         del executor, watcher
         own = statistics.median(times[:-1]), peak, parts
-        everyone: Any = [own]
-        if job.mode == "all_ranks":
-            everyone = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-            dist.gather_object(own, everyone)
-        if everyone is None:
+        everyone = gather_on_first(own, device) if job.mode == "all_ranks" else [own]
+        if not everyone:
             return None
         measured = Measured(
             mode=job.mode,

@@ -22,7 +22,9 @@ def split_log_softmax(share: Share, self: Tensor, dim: int, half_to_float: bool)
     return [x - share(x.logsumexp(dim, keepdim=True)).logsumexp(0)]
 
 
-def split_log_softmax_backward(share: Share, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> list[Tensor]:
+def split_log_softmax_backward(
+    share: Share, grad_output: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+) -> list[Tensor]:
     total = share(_wide(grad_output).sum(dim, keepdim=True)).sum(0)
     return [_wide(output).exp().mul_(-total).add_(grad_output)]
 
@@ -32,11 +34,20 @@ def rms_norm(x: Tensor, weight: Tensor | None, bias: None, dims: int, eps: float
 
 
 def rms_norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, statistics: list[Tensor], output_mask: list[bool], dims: int, eps: float | None
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    statistics: list[Tensor],
+    output_mask: list[bool],
+    dims: int,
+    eps: float | None,
 ) -> list[Tensor]:
     (rstd,) = statistics
     if x.is_cuda:
-        return _wanted(aten._fused_rms_norm_backward(grad, x, x.shape[-dims:], rstd.contiguous(), weight, output_mask[:2]), output_mask)
+        return _wanted(
+            aten._fused_rms_norm_backward(grad, x, x.shape[-dims:], rstd.contiguous(), weight, output_mask[:2]),
+            output_mask,
+        )
     normed, scaled = x * rstd, grad if weight is None else grad * weight
     grad_x = (scaled - normed * (scaled * normed).mean(list(range(-dims, 0)), keepdim=True)) * rstd
     return _wanted([grad_x, (grad * normed).sum_to_size(x.shape[-dims:])], output_mask)
@@ -61,11 +72,19 @@ def batch_norm(share: Share, x: Tensor, weight: Tensor | None, bias: Tensor | No
 
 
 def batch_norm_backward(
-    share: Share, grad: Tensor, x: Tensor, weight: Tensor | None, statistics: list[Tensor], output_mask: list[bool], eps: float
+    share: Share,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    statistics: list[Tensor],
+    output_mask: list[bool],
+    eps: float,
 ) -> list[Tensor]:
     dims, shape, count = _per_channel(x)
     mean, invstd = statistics[0], (statistics[1] + eps).rsqrt()
     normed = (x - mean.view(shape)).mul_(invstd.view(shape))
     count, grad_weight, grad_bias = share(torch.stack([count, (grad * normed).sum(dims), _wide(grad).sum(dims)])).sum(0)
     grad_x = normed.mul_((-grad_weight / count).view(shape)).add_(grad).sub_((grad_bias / count).view(shape))
-    return _wanted([grad_x.mul_((invstd if weight is None else invstd * weight).view(shape)), grad_weight, grad_bias], output_mask)
+    return _wanted(
+        [grad_x.mul_((invstd if weight is None else invstd * weight).view(shape)), grad_weight, grad_bias], output_mask
+    )

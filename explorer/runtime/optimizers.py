@@ -1,5 +1,7 @@
 """The optimizer's step on one rank's part of a parameter, in place and with no temporaries."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,9 +20,22 @@ class Optimizer:
         if self.name == "sgd" or not grad.numel():
             self.weight.add_(grad, alpha=-_LEARNING_RATE)
             return
-        weight, grad, mean, square = (
+        weights, grads, means, squares = (
             [torch.view_as_real(t) if t.is_complex() else t] for t in (self.weight, grad.contiguous(), *self.state)
         )
-        fused = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
-        fused(weight, grad, mean, square, [], [self.steps.add_(1)], lr=_LEARNING_RATE, beta1=0.9, beta2=0.999,
-              weight_decay=0.01 if self.name == "adamw" else 0.0, eps=1e-8, amsgrad=False, maximize=False)
+        fused: Any = torch._fused_adamw_ if self.name == "adamw" else torch._fused_adam_
+        fused(
+            weights,
+            grads,
+            means,
+            squares,
+            [],
+            [self.steps.add_(1)],
+            lr=_LEARNING_RATE,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0.01 if self.name == "adamw" else 0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )

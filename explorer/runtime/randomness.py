@@ -14,7 +14,9 @@ def seed_of(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
 
 
-def random_kernel(node: Node, local: Local, device: torch.device, step: Callable[[], int], as_one_device: bool) -> Kernel:
+def random_kernel(
+    node: Node, local: Local, device: torch.device, step: Callable[[], int], as_one_device: bool
+) -> Kernel:
     """With `as_one_device` each rank draws the whole tensor and keeps its part, so that a check has an answer."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     drawn_by = node.origin if node.op == ops.ATTENTION_BACKWARD else node.id

@@ -29,7 +29,8 @@ def join_group(device_type: str, local_rank: int, fake: bool = False, **where: A
     if fake:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
-        dist.init_process_group("fake", **where | {"store": FakeStore()})
+        where["store"] = FakeStore()
+        dist.init_process_group("fake", **where)
     elif device_type == "cuda":
         dist.init_process_group("nccl", timeout=TIMEOUT, device_id=device, **where)
     else:

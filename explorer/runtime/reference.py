@@ -31,7 +31,11 @@ def unsharded_step(graph: Graph, device: torch.device, micro_steps: int = 1) -> 
                 values[node.outputs[0].id] = state[node.id].to(device, torch_dtype(node.dtype))
             else:
                 local = Local.whole(node)
-                kernel = random_kernel(node, local, device, step.__int__, True) if is_random(node) else kernel_for(node, local, device)
+                kernel = (
+                    random_kernel(node, local, device, step.__int__, True)
+                    if is_random(node)
+                    else kernel_for(node, local, device)
+                )
                 values.update(zip((value.id for value in node.outputs), kernel(inputs), strict=True))
             for value in node.inputs:
                 if graph.consumers[value.id][-1] is node:
@@ -43,7 +47,9 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
-def max_error(graph: Graph, expected: Mapping[int, Tensor], parts: Iterable[tuple[int, tuple[slice, ...], Tensor]]) -> float:
+def max_error(
+    graph: Graph, expected: Mapping[int, Tensor], parts: Iterable[tuple[int, tuple[slice, ...], Tensor]]
+) -> float:
     """Each error is relative to its tensor's largest entry; a gradient's to a thousandth of all gradients' if more."""
     wide = {node: tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for node, tensor in expected.items()}
     largest = {node: _largest(tensor) for node, tensor in wide.items()}
@@ -52,7 +58,9 @@ def max_error(graph: Graph, expected: Mapping[int, Tensor], parts: Iterable[tupl
     for node, box, part in parts:
         if part.numel():
             wanted = wide[node][box]
-            error = (part.to(wanted.dtype) - wanted).abs().masked_fill(part == wanted, 0).nan_to_num(torch.inf, torch.inf)
+            error = (
+                (part.to(wanted.dtype) - wanted).abs().masked_fill(part == wanted, 0).nan_to_num(torch.inf, torch.inf)
+            )
             scale = max(largest[node], floor if graph.nodes[node].op == "gradient" else 0)
             worst = max(worst, float(error.max()) / (scale or 1))
     return worst

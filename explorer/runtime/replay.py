@@ -66,12 +66,13 @@ def replay_under_torchrun(plan: Plan, device: str, steps: int, check: bool) -> R
     device, job = _job(plan, device, "all_ranks", steps, check, torch.cuda.device_count())
     if (started := int(os.environ["WORLD_SIZE"])) != plan.cluster.n_gpus:
         raise ExplorerError(
-            f"torchrun started {started} ranks and the plan has {plan.cluster.n_gpus}. Change --nproc-per-node or --nnodes."
+            f"torchrun started {started} ranks and the plan has {plan.cluster.n_gpus}. "
+            "Change --nproc-per-node or --nnodes."
         )
     measured = measure(plan, job, join_group(device, int(os.environ["LOCAL_RANK"])))
     dist.barrier()
     dist.destroy_process_group()
-    return measured and Run(**vars(measured), plan=plan)
+    return Run(**vars(measured), plan=plan) if measured else None
 
 
 def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, gpus: int) -> tuple[str, Job]:
@@ -89,7 +90,9 @@ def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, gpus: i
     if mode == "auto":
         mode = "all_ranks" if kind == "cpu" or gpus >= plan.cluster.n_gpus else "one_rank"
     if check and mode == "one_rank":
-        raise ExplorerError('one rank with faked peers has no true result to check. Use device="cpu", or GPUs enough for all ranks.')
+        raise ExplorerError(
+            'one rank with faked peers has no true result to check. Use device="cpu", or GPUs enough for all ranks.'
+        )
     return kind, Job(mode, positive_int("steps", steps), bool(check))
 
 

@@ -101,7 +101,7 @@ class _Lowering:
         active = []
         for node in reversed(self.windows[window].nodes):
             may_run = node.is_view or node.id in self.decisions.recomputed
-            if node.phase == "backward" or may_run and any(value.id in needed for value in node.outputs):
+            if node.phase == "backward" or (may_run and any(value.id in needed for value in node.outputs)):
                 active.append(node)
                 uses = zip(node.inputs, self.decisions.strategies[node.id].inputs, strict=True)
                 needed.update(value.id for value, layout in uses if self._kept_copy(value, layout, window) is None)
@@ -113,14 +113,29 @@ class _Lowering:
 
     def _outputs(self, node: Node, kind: MemoryKind) -> tuple[int, ...]:
         for value, layout in zip(node.outputs, self.decisions.strategies[node.id].outputs, strict=True):
-            self.current[value.id] = self._allocate(value, layout, 0 if node.is_view else self.pricer.nbytes(value, layout), kind)
+            self.current[value.id] = self._allocate(
+                value, layout, 0 if node.is_view else self.pricer.nbytes(value, layout), kind
+            )
         return tuple(self.current[value.id] for value in node.outputs)
 
-    def _convert(self, node: Node, value: Value, layout: Layout, how: Conversion, kind: MemoryKind, hide: bool) -> Convert:
+    def _convert(
+        self, node: Node, value: Value, layout: Layout, how: Conversion, kind: MemoryKind, hide: bool
+    ) -> Convert:
         target = self._allocate(value, layout, how.nbytes, kind)
         background = hide and how.communicates
         source = self.current[value.id]
-        return Convert(node.id, source, target, how.steps, how.wire_dtype, how.dtype, background, how.overwrites, how.scratch, how.tasks)
+        return Convert(
+            node.id,
+            source,
+            target,
+            how.steps,
+            how.wire_dtype,
+            how.dtype,
+            background,
+            how.overwrites,
+            how.scratch,
+            how.tasks,
+        )
 
     def _fetch(self, node: Node, value: Value, layout: Layout, window: int) -> int:
         """The buffer that has `value` in `layout`. Users in one window share a conversion."""
@@ -184,7 +199,9 @@ class _Lowering:
                     new += [buffer, *first_met(self.holds.get(buffer, ()))]
             return new
 
-        source_of = {convert.target: convert.source for started in self.gathers + self.reductions for convert in started}
+        source_of = {
+            convert.target: convert.source for started in self.gathers + self.reductions for convert in started
+        }
         for instruction in (item for section in sections for item in section):
             if isinstance(instruction, Store) and not self.pricer.is_accumulated(self.graph.nodes[instruction.node]):
                 first_met([instruction.buffer])  # it outlives the program

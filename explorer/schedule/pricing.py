@@ -99,7 +99,7 @@ class Pricer:
         maker = self.graph.producer[value.id]
         if len(self.graph.consumers[value.id]) > 1 or not maker.is_op:
             return False
-        return not maker.is_view or maker.op == ops.RESHAPE and self._has_one_reader(maker.inputs[0])
+        return not maker.is_view or (maker.op == ops.RESHAPE and self._has_one_reader(maker.inputs[0]))
 
     def store(self, sink: Node, layout: Layout) -> tuple[Task, ...]:
         if not self.is_accumulated(sink):
@@ -124,14 +124,18 @@ class Pricer:
         time = self.cluster.collective_time(kind, nbytes, [self.cluster.axis_names[axis] for axis in axes])
         return Task(kind, time, "network" if self.cluster.span(axes).nodes > 1 else "node", axes, nbytes)
 
-    def _conversion(self, shape: Shape, source: Layout, target: Layout, overwrites: bool, *dtypes: str) -> Conversion | None:
+    def _conversion(
+        self, shape: Shape, source: Layout, target: Layout, overwrites: bool, *dtypes: str
+    ) -> Conversion | None:
         if source == target and dtypes[0] == dtypes[1] == dtypes[2]:
             return None
         if (key := (shape, source, target, overwrites, dtypes)) not in self._conversions:
             self._conversions[key] = self._price(shape, source, target, overwrites, *dtypes)
         return self._conversions[key]
 
-    def _price(self, shape: Shape, source: Layout, target: Layout, overwrites: bool, first: str, wire: str, last: str) -> Conversion:
+    def _price(
+        self, shape: Shape, source: Layout, target: Layout, overwrites: bool, first: str, wire: str, last: str
+    ) -> Conversion:
         steps = steps_between(source, target, shape, self.mesh)
         tasks: list[Task] = []
         held = peak = 0  # the intermediate in hand, and the most that is allocated at once
@@ -154,7 +158,9 @@ class Pricer:
                 tasks.append(self._collective(step.kind, before, step.axes))
             else:
                 if step.kind == "all_to_all":
-                    smaller = step.before._replace(dims=_both(step), units=tuple(map(max, step.before.units, step.after.units)))
+                    smaller = step.before._replace(
+                        dims=_both(step), units=tuple(map(max, step.before.units, step.after.units))
+                    )
                     sent = received = count * self.numel(shape, smaller) * itemsize(wire)
                 else:
                     sent, received = (before, count * before) if step.kind == "all_gather" else (count * after, after)

@@ -88,7 +88,10 @@ class _Streams:
 def simulate(program: Program, grad_accum: int) -> Simulation:
     result = Simulation()
     streams = _Streams(result)
-    live = dict.fromkeys(MEMORY_KINDS, 0) | {"optimizer": program.optimizer_bytes, "gradients": program.accumulator_bytes}
+    live = dict.fromkeys(MEMORY_KINDS, 0) | {
+        "optimizer": program.optimizer_bytes,
+        "gradients": program.accumulator_bytes,
+    }
     in_flight: dict[int, tuple[Event, int]] = {}
 
     def change(buffer: int, sign: int) -> None:

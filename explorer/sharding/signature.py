@@ -53,7 +53,10 @@ class Signature:
                     sizes[factor] = math.gcd(sizes.get(factor, 0), size or 1)
         sizes = {factor: size for factor, size in sizes.items() if size > 1}
         terms = [
-            tuple(factor if factor in sizes and size != 1 else None for factor, size in zip(term, value.shape, strict=True))
+            tuple(
+                factor if factor in sizes and size != 1 else None
+                for factor, size in zip(term, value.shape, strict=True)
+            )
             for term, value in pairs
         ]
         floats = all(value.dtype.startswith(("float", "bfloat")) for value in node.outputs)

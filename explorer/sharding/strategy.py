@@ -33,7 +33,9 @@ class Strategy(NamedTuple):
     exchange: tuple[int, ...] = ()
 
 
-def strategy_for(node: Node, signature: Signature, choices: Sequence[Choice], mesh: Mesh, first_axis: int = 0) -> Strategy:
+def strategy_for(
+    node: Node, signature: Signature, choices: Sequence[Choice], mesh: Mesh, first_axis: int = 0
+) -> Strategy:
     """Axes that share a factor split it in the mesh's order, starting round from `first_axis`."""
     order = [*range(first_axis, len(mesh)), *range(first_axis)]
     splits = [(axis, choice) for axis in order if isinstance(choice := choices[axis], Split)]

@@ -1,5 +1,6 @@
 """Repeated blocks, found from the graph's structure, and the segments into which the forward is cut."""
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -105,7 +106,11 @@ class _Forward:
             begin, length = start + int(begins[lengths.argmax()]), int(lengths.max())
             block = slice(begin, begin + period)
             # A block of one layer would keep layers from taking turns, as a column-parallel and a row-parallel one do.
-            if length // period * period <= saving or not self.weighted[block].any() or self.contracts[block].sum() == 1:
+            if (
+                length // period * period <= saving
+                or not self.weighted[block].any()
+                or self.contracts[block].sum() == 1
+            ):
                 continue
             first = begin + int(self.width[begin + period : begin + 2 * period].argmin())
             count = (begin + length + period - first) // period
@@ -118,7 +123,7 @@ class _Forward:
         layers = start + np.flatnonzero(self.contracts[start:stop])
         fewest = max(self.count[start + 1 : stop].min(initial=2**31), 1)
         cuts, uncut = [start], 0
-        for before, after in zip(layers, layers[1:], strict=False):
+        for before, after in itertools.pairwise(layers):
             between = slice(before + 1, after + 1)
             narrowest = int(before + 1 + np.lexsort((self.width[between], self.count[between]))[0])
             uncut += 1

@@ -29,7 +29,7 @@ TIME_SCALE = 1000.0  # the objective of a step that is all compute at the best l
 class Use(NamedTuple):
     point: int
     node: Node
-    index: int
+    input: int
 
 
 class Formulation:
@@ -66,7 +66,15 @@ class Formulation:
         self.seconds = accum * unit  # per unit of the objective
         self.time = time + 1 / self.seconds * updates
         self.ties = _HIDDEN_WORK * unhidden + Expr(dict.fromkeys(self.model.helpers, _HELPERS))
+        self.peak = self.model.variable(np.inf)
         self.memory = self.ledger.memory(self.model)
+
+    def unused_options(self, solution: np.ndarray) -> np.ndarray:
+        """A mask of the variables that stand for options on which `solution` puts no weight."""
+        options = [index for choices in self._choices for choice in choices for index in choice.terms]
+        mask = np.zeros(len(solution), dtype=bool)
+        mask[options] = solution[options] < 1e-6
+        return mask
 
     def decisions(self, solution: np.ndarray) -> Decisions:
         chosen = [int(np.argmax([choice.at(solution) for choice in choices])) for choices in self._choices]
@@ -93,7 +101,9 @@ class Formulation:
 
     def _strategies(self, node: Node) -> list[Strategy]:
         twin = self._twin[node.id]
-        return self._once(("strategies", twin), lambda: [o.strategies[twin] for o in self.space.options[self._group(node)]])
+        return self._once(
+            ("strategies", twin), lambda: [o.strategies[twin] for o in self.space.options[self._group(node)]]
+        )
 
     def _by_option(self, node: Node, keys: Sequence[T], share: Expr) -> list[tuple[T, Expr]]:
         """For something that each option of the node has a value of: each distinct value, times `share`."""
@@ -146,7 +156,9 @@ class Formulation:
 
         def make() -> Cases:
             wanted = tuple(strategy.inputs[index] for strategy in self._strategies(user))
-            return self._once(("between", place, self._group(user), user.op == "gradient", wanted), lambda: between(wanted))
+            return self._once(
+                ("between", place, self._group(user), user.op == "gradient", wanted), lambda: between(wanted)
+            )
 
         place = self._place(value)
         return self._once(("edge", place, self._twin[user.id], index), make)
@@ -160,7 +172,7 @@ class Formulation:
         if (value.id, window) not in self._supplies:
             edges: dict[int, tuple[Cases, list[Expr]]] = {}
             for use in self._uses[value.id][window]:
-                cases = {} if use.node.op == "gradient" else self._cases(value, use.node, use.index)
+                cases = {} if use.node.op == "gradient" else self._cases(value, use.node, use.input)
                 if (runs := self._runs(use.node, window)) is not ZERO:
                     edges.setdefault(id(cases) if cases else 0, (cases, []))[1].append(runs)
             uses = [(cases, self.model.any_of(runs)) for cases, runs in edges.values()]
@@ -186,7 +198,9 @@ class Formulation:
         return self.ledger.last if use.node.op in ops.RESULTS else use.point
 
     def _copy_span(self, value: Value, window: int) -> tuple[int, int]:
-        uses = [u for u in self._uses[value.id][window] if u.node.op != "gradient" and self._cases(value, u.node, u.index)]
+        uses = [
+            u for u in self._uses[value.id][window] if u.node.op != "gradient" and self._cases(value, u.node, u.input)
+        ]
         return uses[0].point - 1, max(self._last_read(use, window) for use in uses)
 
     def _add_source(self, node: Node) -> Expr:
@@ -210,7 +224,9 @@ class Formulation:
 
         def make() -> tuple[Busy, float]:
             strategies = self._strategies(node)
-            tasks = [self.pricer.node(node, s) if node.is_op else self.pricer.store(node, s.inputs[0]) for s in strategies]
+            tasks = [
+                self.pricer.node(node, s) if node.is_op else self.pricer.store(node, s.inputs[0]) for s in strategies
+            ]
             return Busy.of(self._by_option(node, tasks, runs)), min(sum(t.time for t in found) for found in tasks)
 
         busy, least = self._once(("run", self._twin[node.id], runs), make)
@@ -227,7 +243,9 @@ class Formulation:
         def make() -> tuple[Any, ...]:
             priced = [(how, pair, share) for pair, share in cases.items() if (how := self.pricer.gradient(node, *pair))]
             now = [(how, share) for how, _, share in priced if not how.communicates]
-            later = [(how, self.pricer.nbytes(value, pair[0]), share) for how, pair, share in priced if how.communicates]
+            later = [
+                (how, self.pricer.nbytes(value, pair[0]), share) for how, pair, share in priced if how.communicates
+            ]
             return (
                 Busy.of((how.tasks, share) for how, share in now),
                 Busy.of((how.tasks, share) for how, _, share in later),
@@ -237,7 +255,9 @@ class Formulation:
                 weighted((-how.nbytes, share) for how, _, share in later),
             )
 
-        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(("gradient", id(cases), self._twin[node.id]), make)
+        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(
+            ("gradient", id(cases), self._twin[node.id]), make
+        )
         ledger.blocking[window][blocking] += 1
         ledger.background[window + 1][background] += 1
         ledger.hold(at_once, point - 1, point)
@@ -266,7 +286,9 @@ class Formulation:
 
     def _add_lifetime(self, node: Node, value: Value) -> None:
         made = self._points[node.id]
-        ends = {window: max(self._last_read(use, window) for use in uses) for window, uses in self._uses[value.id].items()}
+        ends = {
+            window: max(self._last_read(use, window) for use in uses) for window, uses in self._uses[value.id].items()
+        }
         later = [w for w in ends if node.phase == "forward" and self.space.windows[w].backward]
         end = max((point for window, point in ends.items() if window not in later), default=made[0])
         self.ledger.hold(self._nbytes(value), made[0], end)
@@ -283,5 +305,9 @@ class Formulation:
             return ONE - again if needed is ONE else self.model.at_least(needed - again)
 
         self.ledger.hold(self._nbytes(value, self._once(("saved", needed, again), saved)), end + 1, made[1] - 1)
-        self.ledger.hold(self._nbytes(value, self.model.any_of([needed, again]) if len(node.outputs) > 1 else needed), made[1], made[1])
+        self.ledger.hold(
+            self._nbytes(value, self.model.any_of([needed, again]) if len(node.outputs) > 1 else needed),
+            made[1],
+            made[1],
+        )
         self.ledger.hold(self._nbytes(value, needed), made[1] + 1, last)

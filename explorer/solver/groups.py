@@ -63,11 +63,13 @@ class Grouping:
         self.graph, self.twin = graph, twin
         self.nodes = [node for node in graph.nodes if twin[node.id] == node.id]
         self.signatures = {node.id: self._signature(node) for node in self.nodes}
-        self.edges = sorted({
-            Edge(twin[(source := graph.producer[value.id]).id], source.outputs.index(value), twin[node.id], index)
-            for node in graph.nodes
-            for index, value in enumerate(node.inputs)
-        })
+        self.edges = sorted(
+            {
+                Edge(twin[(source := graph.producer[value.id]).id], source.outputs.index(value), twin[node.id], index)
+                for node in graph.nodes
+                for index, value in enumerate(node.inputs)
+            }
+        )
         self._dims = self._same_dims(self.edges)
         self._batch = {
             self._dims.root((given.node, 0, given.batch_dim))
@@ -85,7 +87,9 @@ class Grouping:
     def _signature(self, node: Node) -> Signature:
         signature = signature_of(node)
         if node.op == "input":  # a data loader can split only the batch
-            term = tuple(f if d == self.graph.inputs[node.name].batch_dim else None for d, f in enumerate(signature.outputs[0]))
+            term = tuple(
+                f if d == self.graph.inputs[node.name].batch_dim else None for d, f in enumerate(signature.outputs[0])
+            )
             return replace(signature, outputs=[term]).fitted(node)
         return signature
 
@@ -109,11 +113,12 @@ class Grouping:
                 alone.add(edge.user)
         heavy = {node.id for node in self.nodes if node.op in ops.CONTRACTIONS}
         light = {node.id for node in self.nodes if node.is_op or node.op == "output"} - heavy - sums - alone
-        sets, led = _Sets(), set()
+        sets = _Sets()
+        led: set[int] = set()  # inputs that already follow a user
         for edge in self.edges:
             signature = self.signatures[edge.user]
             whole = set(signature.inputs[edge.input]) | {None} >= set((signature.outputs or [()])[0])
-            if {edge.source, edge.user} <= sums or {edge.source, edge.user} <= light and whole:
+            if {edge.source, edge.user} <= sums or ({edge.source, edge.user} <= light and whole):
                 sets.join(edge.source, edge.user)
             elif nodes[edge.source].op in ("input", "output_gradient") and edge.source not in led | alone:
                 sets.join(edge.source, edge.user)
@@ -122,10 +127,12 @@ class Grouping:
             origin = None if node.origin is None else self.twin[node.origin]
             if node.op == "gradient":
                 sets.join(node.id, self.twin[node.args["target"]])
-            # The backward of attention draws its dropout mask again, which takes the forward's layout.
-            elif {node.id, origin} <= heavy - alone or node.op == ops.ATTENTION_BACKWARD and is_random(node):
-                sets.join(node.id, origin)
-            elif {node.id, origin} <= light and self._share_an_input(node):
+            elif (
+                {node.id, origin} <= heavy - alone
+                or ({node.id, origin} <= light and self._share_an_input(node))
+                # The backward of attention draws its dropout mask again, which takes the forward's layout.
+                or (node.op == ops.ATTENTION_BACKWARD and is_random(node))
+            ):
                 sets.join(node.id, origin)
 
         members: dict[Hashable, list[Node]] = defaultdict(list)
@@ -161,7 +168,7 @@ class Grouping:
         sums: set[int] = set()
         for node in reversed(self.nodes):
             leads_on = all(user in sums or nodes[user].op == "gradient" for user in users[node.id])
-            if node.id in chain and (len(node.inputs) > 1 and ops.short_name(node.op) != "cat" or leads_on):
+            if node.id in chain and ((len(node.inputs) > 1 and ops.short_name(node.op) != "cat") or leads_on):
                 sums.add(node.id)
         return sums
 
@@ -192,7 +199,10 @@ class Grouping:
             if pieces:
                 pieces = pieces[:1] if leader.op == "parameter" else pieces  # DTensor cuts a weight anywhere
                 colours.append(Colour(found, pieces, any(root in self._batch for root in roots)))
-        covered = [sum(self.graph.nodes[i].outputs[0].nbytes for i in c.factors if self.graph.nodes[i].outputs) for c in colours]
+        covered = [
+            sum(self.graph.nodes[i].outputs[0].nbytes for i in c.factors if self.graph.nodes[i].outputs)
+            for c in colours
+        ]
         least = _MINOR_COLOUR * max(covered, default=0) if is_region else 0
         return [colour for colour, nbytes in zip(colours, covered, strict=True) if colour.is_batch or nbytes >= least]
 

@@ -1,5 +1,6 @@
 """One call of HiGHS, through cvxpy."""
 
+import math
 import time
 import warnings
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from explorer.errors import ExplorerError
 from explorer.solver.linear import Model
 
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
-# The LP is nearly integral, so strong branching, cuts below the root and sub-MIP heuristics cost more than they save.
+# The LP is nearly integral, so strong branching, cuts below the root and most heuristics cost more than they save.
 _OPTIONS = {
     "mip_pscost_minreliable": 0,
     "mip_allow_cut_separation_at_nodes": False,
@@ -22,15 +23,15 @@ _OPTIONS = {
 }
 
 
-class OutOfTime(Exception):
-    """The time ran out before HiGHS had any solution."""
-
-
 class Answer(NamedTuple):
-    """`bound` is proven: no solution has a lower objective."""
+    """`bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all."""
 
-    solution: np.ndarray
+    solution: np.ndarray | None
+    value: float
     bound: float
+
+
+UNKNOWN = Answer(None, math.inf, -math.inf)
 
 
 class Highs:
@@ -45,15 +46,23 @@ class Highs:
         return bool(np.allclose(solution[self.integer], solution[self.integer].round(), rtol=0, atol=1e-7))
 
     def solve(
-        self, objective: np.ndarray, rows: sparse.csr_array, *, relaxed: bool, gap: float, deadline: float
-    ) -> Answer | None:
-        """Minimize with `rows` at most 0 as well. None means infeasible."""
+        self,
+        costs: np.ndarray,
+        rows: sparse.csr_array,
+        deadline: float,
+        *,
+        relaxed: bool = False,
+        zero: np.ndarray | None = None,
+        **options: float,
+    ) -> Answer:
+        """Minimize with `rows` at most 0 as well, and with the variables in the mask `zero` left out."""
         if (left := deadline - time.monotonic()) <= 0:
-            raise OutOfTime
-        whole = self.integer & (not relaxed)
+            return UNKNOWN
+        present = np.ones_like(self.integer) if zero is None else ~zero
+        whole = self.integer & present & (not relaxed)
         parts = [
             (mask, cp.Variable(int(mask.sum()), integer=integer, bounds=[self.lower[mask], self.upper[mask]]))
-            for mask, integer in ((whole, True), (~whole, False))
+            for mask, integer in ((whole, True), (present & ~whole, False))
             if mask.any()
         ]
 
@@ -61,22 +70,23 @@ class Highs:
             return sum(matrix[:, mask] @ variable for mask, variable in parts)
 
         limits = sparse.vstack([self.inequalities, rows], format="csr")
-        problem = cp.Problem(cp.Minimize(times(objective[None])), [times(self.equalities) == 0, times(limits) <= 0])
+        problem = cp.Problem(cp.Minimize(times(costs[None])), [times(self.equalities) == 0, times(limits) <= 0])
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about statuses that are read below
-                problem.solve(solver=cp.HIGHS, warm_start=False, mip_rel_gap=gap, time_limit=min(left, 1e9), **_OPTIONS)
+                problem.solve(solver=cp.HIGHS, warm_start=False, time_limit=min(left, 1e9), **_OPTIONS, **options)
         except cp.SolverError as error:
             if time.monotonic() >= deadline:
-                raise OutOfTime from error
+                return UNKNOWN
             raise ExplorerError(f"HiGHS failed on this problem: {error}. Try another budget, or a recipe.") from error
         if "infeasible" in problem.status:
-            return None
+            return Answer(None, math.inf, math.inf)
         info = problem.solver_stats.extra_stats
-        # On a time-out cvxpy can hand back zeros as if they were a solution.
-        if info.primal_solution_status != _FEASIBLE or not whole.any() and problem.status != cp.OPTIMAL:
-            raise OutOfTime
+        # When it stops early, cvxpy can hand back zeros as if they were a solution.
+        if info.primal_solution_status != _FEASIBLE or (not whole.any() and problem.status != cp.OPTIMAL):
+            return UNKNOWN._replace(bound=info.mip_dual_bound) if whole.any() else UNKNOWN
         solution = np.zeros(len(whole))
         for mask, variable in parts:
             solution[mask] = variable.value
-        return Answer(solution, info.mip_dual_bound if whole.any() else float(objective @ solution))
+        value = float(costs @ solution)
+        return Answer(solution, value, info.mip_dual_bound if whole.any() else value)

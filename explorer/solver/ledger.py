@@ -23,7 +23,9 @@ class Busy(NamedTuple):
     @classmethod
     def of(cls, cases: Iterable[tuple[Sequence[Task], Expr]]) -> "Busy":
         tasks = [(task, share) for found, share in cases for task in found]
-        return cls(*(weighted((t.time, share) for t, share in tasks if t.link == link) for link in ("", "node", "network")))
+        return cls(
+            *(weighted((t.time, share) for t, share in tasks if t.link == link) for link in ("", "node", "network"))
+        )
 
 
 class Ledger:
@@ -58,13 +60,17 @@ class Ledger:
         times, sums, kinds = [], [], [0] * len(self.blocking)
         for windows in alike.values():
             front, back = (
-                Busy(*(weighted((count / unit, busy[i]) for busy, count in stream[windows[0]].items()) for i in range(3)))
+                Busy(
+                    *(weighted((count / unit, busy[i]) for busy, count in stream[windows[0]].items()) for i in range(3))
+                )
                 for stream in (self.blocking, self.background)
             )
             time = total([*front, back.gpu])
             if (hidden := back.node + back.network) is not ZERO:
                 bounds = [time + COMPUTE_SLOWDOWN * hidden, back.gpu + hidden]
-                bounds += [mine + other for mine, other in zip(front[1:], back[1:], strict=True) if ZERO not in (mine, other)]
+                bounds += [
+                    mine + other for mine, other in zip(front[1:], back[1:], strict=True) if ZERO not in (mine, other)
+                ]
                 time = model.variable(np.inf)
                 for bound in bounds:
                     model.at_most(bound, time)

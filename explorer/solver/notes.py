@@ -46,7 +46,9 @@ def hardware_notes(graph: Graph, cluster: Cluster, budget: int) -> list[str]:
         rate = cluster.node_network * 8e-9
         notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
     if cluster.n_gpus > 1 and any(node.op == ops.GROUPED_MATMUL for node in graph.nodes):
-        notes.append("Expert parallelism is not searched: every GPU's experts see the whole batch, so a faster layout may exist.")
+        notes.append(
+            "Expert parallelism is not searched: every GPU's experts see the whole batch, so a faster layout may exist."
+        )
     if budget > gpu.memory:
         notes.append(f"The budget is more than the {format_bytes(gpu.memory)} that this GPU has.")
     return notes

@@ -34,7 +34,9 @@ class Option:
     def strategies(self) -> dict[int, Strategy]:
         choices = [self._choices(pick) for pick in self.picks]
         return {
-            node.id: strategy_for(node, self.signatures[node.id], [c[node.id] for c in choices], self.mesh, self.first_axis)
+            node.id: strategy_for(
+                node, self.signatures[node.id], [c[node.id] for c in choices], self.mesh, self.first_axis
+            )
             for node in self.group.nodes
         }
 
@@ -98,11 +100,17 @@ def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[l
         heavy = any(node.op in ops.CONTRACTIONS for node in option.group.nodes)
         return not heavy or not any(c.is_batch for c in option.group.colours) or all(option.picks[a] for a in axes)
 
+    def first_axis_as_fsdp(option: Option) -> bool:
+        """Weights are gathered over the axis that splits the batch, so which dim it splits matters little."""
+        weight = option.group.nodes[0].op == "parameter" and len(axes) > 1 and batch >= mesh[axes[0]]
+        return not weight or option.picks[axes[0]] in (None, *option.group.colours[:1])
+
     def batch_on(outer: Sequence[int]) -> Callable[[Option], bool]:
         return lambda option: all(option.splits_batch(axis) for axis in outer)
 
     rules = [batch_on(axes[:n]) for n in range(1, len(axes)) if batch >= math.prod(mesh[a] for a in axes[:n])]
     rules.insert(1, no_replicated_matmul)
+    rules.insert(2, first_axis_as_fsdp)
     for rule in rules:
         if sum(len(options[a]) * len(options[b]) for a, b in neighbours if a != b) > _SMALL:
             options = [narrowed(found, rule) for found in options]

@@ -25,14 +25,18 @@ def normalize_pins(pins: Any, cluster: Cluster) -> Pins:
     """`pins` with every placement written as "R", "P" or "S(dim)"."""
     pins = {} if pins is None else pins
     if not isinstance(pins, Mapping) or not all(isinstance(g, str) and isinstance(p, Mapping) for g, p in pins.items()):
-        raise ExplorerError(f"pins maps a name to placements by axis, as in {{'*.weight': {{'tp': 'S(0)'}}}}, not {pins!r}.")
+        raise ExplorerError(
+            f"pins maps a name to placements by axis, as in {{'*.weight': {{'tp': 'S(0)'}}}}, not {pins!r}."
+        )
     result: Pins = {}
     for glob, placements in pins.items():
         result[glob] = {}
         for axis, placement in placements.items():
             cluster.axis_index(axis)
             if not (match := _PLACEMENT.fullmatch(str(placement).replace(" ", "").lower())):
-                raise ExplorerError(f"the pin {glob!r} has the placement {placement!r}. Use 'R', 'P' or 'S(dim)', as in 'S(0)'.")
+                raise ExplorerError(
+                    f"the pin {glob!r} has the placement {placement!r}. Use 'R', 'P' or 'S(dim)', as in 'S(0)'."
+                )
             result[glob][axis] = "R" if match[1] else "P" if match[2] else f"S({int(match[3])})"
     return result
 
@@ -64,13 +68,17 @@ def _matches(glob: str, nodes: Mapping[str, Node]) -> list[Node]:
 
 def _checked(glob: str, node: Node, placement: str) -> str:
     if placement == "P" and not node.is_op:
-        raise ExplorerError(f"the pin {glob!r} makes {node.name} a partial sum, which only an op's result can be. Use 'R' or 'S(dim)'.")
+        raise ExplorerError(
+            f"the pin {glob!r} makes {node.name} a partial sum, which only an op's result can be. Use 'R' or 'S(dim)'."
+        )
     if not placement.startswith("S"):
         return placement
     dim, rank = int(placement[2:-1]), len(node.shape)
     if not -rank <= dim < rank:
         valid = ", ".join(["'R'", *(f"'S({d})'" for d in range(rank))])
-        raise ExplorerError(f"the pin {glob!r} shards dim {dim} of {node.name}, whose shape is {list(node.shape)}. Use one of: {valid}.")
+        raise ExplorerError(
+            f"the pin {glob!r} shards dim {dim} of {node.name}, whose shape is {list(node.shape)}. Use one of: {valid}."
+        )
     return f"S({dim % rank})"
 
 

@@ -11,7 +11,9 @@ from explorer.solver.options import Option, narrowed
 RECIPES = ("ddp", "fsdp", "hsdp", "fsdp+tp")
 
 
-def restrict(recipe: str, grouping: Grouping, options: list[list[Option]], mesh: Mesh, pinned: Collection[int]) -> list[list[Option]]:
+def restrict(
+    recipe: str, grouping: Grouping, options: list[list[Option]], mesh: Mesh, pinned: Collection[int]
+) -> list[list[Option]]:
     if recipe == "hsdp" and len(mesh) < 2:
         raise ExplorerError("'hsdp' replicates on the first axis and shards on the others. Add an axis, or use 'fsdp'.")
     tensor_axis = len(mesh) - 1 if recipe == "fsdp+tp" and mesh[-1] > 1 else None
@@ -41,7 +43,9 @@ def restrict(recipe: str, grouping: Grouping, options: list[list[Option]], mesh:
         """A group with no batch dim works on whole weights, or on their gradients' partial sums."""
         if any(colour.is_batch for colour in option.group.colours):
             return all(option.splits_batch(axis) for axis in data_axes)
-        return option.group.nodes[0].phase == "backward" or not any(isinstance(option.picks[a], Colour) for a in data_axes)
+        return option.group.nodes[0].phase == "backward" or not any(
+            isinstance(option.picks[a], Colour) for a in data_axes
+        )
 
     result = []
     for found in options:
@@ -63,12 +67,15 @@ def _megatron(grouping: Grouping) -> dict[int, int]:
     A layer is split by columns, unless its input comes from one that was: then it is split by rows, which ends the
     pair. Embeddings are split by vocabulary.
     """
-    graph, split_dim = grouping.graph, {}
+    graph = grouping.graph
+    split_dim: dict[int, int] = {}
     by_columns: set[int] = set()  # values
     for node in graph.nodes:
         if node.phase == "backward":
             break
-        weights = {i: p for i, value in enumerate(node.inputs) if (p := _parameter(graph, grouping, value.id)) is not None}
+        weights = {
+            i: p for i, value in enumerate(node.inputs) if (p := _parameter(graph, grouping, value.id)) is not None
+        }
         inherited = any(value.id in by_columns for value in node.inputs)
         if node.op == "explorer.embedding" and 0 in weights:
             split_dim.setdefault(weights[0], 0)

@@ -18,11 +18,10 @@ from explorer.hardware.work import FLOP_COUNTS
 from explorer.plan.plan import Plan, Request
 from explorer.schedule.pricing import OPTIMIZERS, Pricer, StepSettings
 from explorer.sharding.signature import RULES
-from explorer.solver.highs import OutOfTime
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.pins import normalize_pins
 from explorer.solver.recipes import RECIPES
-from explorer.solver.search import Found, Search
+from explorer.solver.search import Found, OutOfTime, Search
 from explorer.solver.space import RECOMPUTE, space_of
 from explorer.units import format_bytes, parse_bytes
 
@@ -98,7 +97,9 @@ def solve(
         warnings.warn(note, ExplorerWarning, stacklevel=2)
     notes = (*unknown, *hardware_notes(graph, cluster, request.memory_budget))
     times = found.simulation.step_time, found.simulation.exposed_comm_time
-    return Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, None if recipe else found.gap, notes)
+    return Plan(
+        graph, cluster, settings, request, (found.program,), *times, found.peak, None if recipe else found.gap, notes
+    )
 
 
 def default_budget(gpu: GPU) -> int:
@@ -112,7 +113,7 @@ def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
     key = (cluster, settings, repr(replace(request, memory_budget=0)), rules)
     if key not in graph.derived:
         space = space_of(graph, cluster, request.pins, request.recipe, request.recompute, request.exhaustive)
-        graph.derived[key] = Search(space, Pricer(graph, cluster, settings))
+        graph.derived[key] = Search(space, Pricer(graph, cluster, settings), request.exhaustive)
         if len(graph.derived) > _SEARCHES_KEPT:
             del graph.derived[next(iter(graph.derived))]
     return graph.derived[key]

@@ -41,7 +41,9 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, rec
         segments = segments_of(graph, fold=False)
     twin = twins_of(graph, segments, pinned)
     grouping = Grouping(graph, twin, [n.id for n in graph.nodes if n.id in pinned or exhaustive])
-    options = [obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups]
+    options = [
+        obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups
+    ]
     if recipe:
         options = restrict(recipe, grouping, options, cluster.shape, pinned)
     elif not exhaustive:
@@ -52,9 +54,12 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, rec
 
 
 def _recompute_policy(recompute: str, segments: list[Segment], windows: list[Window]) -> dict[int, bool | None]:
-    """"full" recomputes each repeated block. "selective" keeps attention and every second matmul, as torchtitan does."""
+    """Full recomputes each repeated block. Selective keeps attention and every second matmul, as torchtitan does."""
     candidates = {
-        node.id for window in windows if window.backward for node in window.nodes
+        node.id
+        for window in windows
+        if window.backward
+        for node in window.nodes
         if node.phase == "forward" and not node.is_view
     }
     if recompute in ("auto", "none"):

@@ -65,7 +65,9 @@ def supply(
         model.at_most(total(kept.values()), converting * keep)
         model.at_most(total(made.values()), converting * (ONE - keep))
         if not is_weight and converting == 1:
-            needed = model.at_least(*(runs - total(kept.values()) if edge else runs for edge, (_, runs) in zip(edges, uses, strict=True)))
+            needed = model.at_least(
+                *(runs - total(kept.values()) if edge else runs for edge, (_, runs) in zip(edges, uses, strict=True))
+            )
         elif not is_weight:
             direct = [runs - total(edge.values()) for edge, (_, runs) in zip(edges, uses, strict=True)]
             needed = model.at_least(needed - keep, *direct)
@@ -83,6 +85,14 @@ def supply(
         return Busy.of((price(pair).tasks, share) for pair, share in cases.items())
 
     return Supply(
-        needed, made, keep, busy(blocking), busy(hidden), size(wanted), size(kept), scratch(blocking),
-        size(hidden) + scratch(hidden), size(hidden),
+        needed,
+        made,
+        keep,
+        busy(blocking),
+        busy(hidden),
+        size(wanted),
+        size(kept),
+        scratch(blocking),
+        size(hidden) + scratch(hidden),
+        size(hidden),
     )

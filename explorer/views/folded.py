@@ -19,13 +19,17 @@ def folded_nodes(plan: Plan) -> pd.DataFrame:
     nodes["placement"] = [tuple(placement.items()) for placement in nodes.placement]
     nodes["pattern"] = [_INDEX.sub("*", name, count=1) for name in nodes.name]
     keys = ["pattern", "op", "phase", "shape", "local_shape", "dtype", "placement"]
-    rows = nodes.groupby(keys, sort=False).agg(
-        count=("name", "size"),
-        name=("name", "first"),
-        source=("source", "first"),
-        collectives=("collectives", lambda found: max(found, key=len)),
-        **{column: (column, "sum") for column in TIMES},
-    ).reset_index()
+    rows = (
+        nodes.groupby(keys, sort=False)
+        .agg(
+            count=("name", "size"),
+            name=("name", "first"),
+            source=("source", "first"),
+            collectives=("collectives", lambda found: max(found, key=len)),
+            **{column: (column, "sum") for column in TIMES},
+        )
+        .reset_index()
+    )
     rows["name"] = rows.name.where(rows["count"] == 1, rows.pattern)
     rows["total"] = rows[TIMES].sum(axis=1)
     return rows.drop(columns="pattern")

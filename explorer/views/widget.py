@@ -28,23 +28,34 @@ class Explorer(widgets.VBox):
 
     def __init__(self, graph: Graph, cluster: Cluster, options: dict[str, Any]) -> None:
         self.plan: Plan = solve(graph, cluster, **options)
-        self._options = options | {"memory_budget": self.plan.memory_budget, "tf32": self.plan.tf32}
+        self._options: dict[str, Any] = options | {"memory_budget": self.plan.memory_budget, "tf32": self.plan.tf32}
         self._moving_controls = False
         low, high = self._range()
         unit, self._scale = binary_unit(low)
         step = 10.0 ** math.floor(math.log10(max(high - low, low / 10) / self._scale / 50))
         self.slider = widgets.FloatSlider(
-            min=math.ceil(low / self._scale / step) * step, max=math.ceil(high / self._scale / step) * step + step, step=step,
-            description=f"Memory ({unit})", continuous_update=False, style={"description_width": "initial"}, layout={"width": "60%"},
+            min=math.ceil(low / self._scale / step) * step,
+            max=math.ceil(high / self._scale / step) * step + step,
+            step=step,
+            description=f"Memory ({unit})",
+            continuous_update=False,
+            style={"description_width": "initial"},
+            layout={"width": "60%"},
         )
         self.toggle = widgets.Checkbox(description="tf32", indent=False, layout={"width": "80px"})
         self._status, self._headline, self._placements = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._timeline, self._runtime = go.FigureWidget(), go.FigureWidget()
-        super().__init__([
-            widgets.HTML(f"<style>{asset('style.css')}</style>"),
-            widgets.HBox([self.slider, self.toggle]),
-            self._status, self._headline, self._timeline, self._runtime, self._placements,
-        ])
+        super().__init__(
+            [
+                widgets.HTML(f"<style>{asset('style.css')}</style>"),
+                widgets.HBox([self.slider, self.toggle]),
+                self._status,
+                self._headline,
+                self._timeline,
+                self._runtime,
+                self._placements,
+            ]
+        )
         self._move_controls()
         self._draw()
         self.slider.observe(lambda change: self._on_control(memory_budget=round(change.new * self._scale)), "value")
@@ -71,13 +82,14 @@ class Explorer(widgets.VBox):
     def _range(self) -> tuple[int, int]:
         """From the smallest plan to the one that memory does not limit, or to what the GPU has if that is less."""
         graph, cluster = self.plan.graph, self.plan.cluster
-        options = self._options | {"time_limit": None}
+        options: dict[str, Any] = self._options | {"time_limit": None}
+        del options["memory_budget"]
         low = 1
         try:
-            solve(graph, cluster, **options | {"memory_budget": low})
+            solve(graph, cluster, memory_budget=low, **options)
         except InfeasibleError as error:
             low = error.min_memory
-        unlimited = solve(graph, cluster, **options | {"memory_budget": 2**60}).peak_memory
+        unlimited = solve(graph, cluster, memory_budget=2**60, **options).peak_memory
         high = min(1.25 * unlimited, cluster.gpu.memory)
         return low, int(max(high, low, self.memory_budget if self.memory_budget < 20 * high else 0))
 

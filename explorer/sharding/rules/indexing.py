@@ -47,7 +47,9 @@ def index_put(node: Node) -> Signature:
     summed = node.args["accumulate"] and node.dtype != "bool"
     source, indices, written = _advanced(node, split_indices=summed)
     values = node.inputs[-1]
-    return Signature([source, *indices, broadcast((None,) * len(values.shape) + written, values)], [source], additive=(0,))
+    return Signature(
+        [source, *indices, broadcast((None,) * len(values.shape) + written, values)], [source], additive=(0,)
+    )
 
 
 @rule("bucketize isin")

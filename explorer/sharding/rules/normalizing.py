@@ -79,4 +79,6 @@ def spatial(node: Node) -> Signature:
 @rule("im2col col2im grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward")
 def per_image(node: Node) -> Signature:
     batch: Term = ("batch",) if min(len(value.shape) for value in node.inputs + node.outputs) > 2 else ()
-    return Signature([leading(batch, value) for value in node.inputs], [leading(batch, value) for value in node.outputs])
+    return Signature(
+        [leading(batch, value) for value in node.inputs], [leading(batch, value) for value in node.outputs]
+    )

@@ -99,7 +99,10 @@ def repeat(node: Node) -> Signature:
     return Signature([broadcast(term, node.inputs[0])], [term], linear=_LINEAR)
 
 
-@rule("constant_pad_nd", *(f"{kind}_pad{n}d {kind}_pad{n}d_backward" for kind in ("reflection", "replication") for n in "123"))
+@rule(
+    "constant_pad_nd",
+    *(f"{kind}_pad{n}d {kind}_pad{n}d_backward" for kind in ("reflection", "replication") for n in "123"),
+)
 def pad(node: Node) -> Signature:
     pads, rank = node.args.get("pad") or node.args.get("padding") or (), len(node.shape)
     return aligned(node, {rank - 1 - i // 2 for i, amount in enumerate(pads) if amount or "padding" in node.args})
