@@ -19,7 +19,8 @@ MORE = """
 _SMALL = {
     101: "vocab_size decoder_vocab_size",
     32: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim image_size pooler_hidden_size",
-    48: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size moe_intermediate_size",
+    48: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size"
+    " moe_intermediate_size",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads"
     " attention_heads num_experts num_local_experts rotary_dim",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers"

@@ -407,6 +407,15 @@ def updating_buffers():
 
 
 @model
+def distributions():
+    def step(m, x):
+        h = m.pair(x, x.cos())
+        return score(torch.distributions.Normal(h, h.exp()).log_prob(x), F.pairwise_distance(h, x))
+
+    return Step(step, pair=nn.Bilinear(4, 4, 4)), (torch.randn(5, 4),)
+
+
+@model
 def called_twice():
     return Step(lambda m, x: score(m.fc(m.fc(x).tanh()) + F.linear(x, m.fc.weight.t())), fc=nn.Linear(6, 6)), (
         torch.randn(5, 6),

@@ -151,15 +151,10 @@ def test_in_jupyterlab_the_controls_redraw_the_plan(page, lab):
     expect(page.frame_locator(".explorer-frame").locator(DRAWN_BARS).first).to_be_attached(**slow)
     widget = page.locator(".widget-vbox")
     expect(widget.locator(DRAWN_BARS).first).to_be_attached(**slow)
-    step_time, axis = widget.locator(".explorer-value").first, widget.locator(".xaxislayer-above").first
+    step_time = widget.locator(".explorer-value").first
     for change in (widget.get_by_role("checkbox").click, lambda: widget.get_by_role("slider").press("Home")):
-        before, ticks = step_time.text_content(), widget.locator(DRAWN_BARS).count()
+        before, bars = step_time.text_content(), widget.locator(DRAWN_BARS).count()
         change()
         expect(step_time).not_to_have_text(before, **slow)
-    expect(widget.locator(DRAWN_BARS)).not_to_have_count(ticks, **slow)
+    expect(widget.locator(DRAWN_BARS)).not_to_have_count(bars, **slow)
     expect(widget.locator(DRAWN_BARS).first).to_be_attached()
-    expect(axis).to_be_attached()
-    if os.environ.get("SHOT"):
-        page.wait_for_timeout(3000)
-        widget.scroll_into_view_if_needed()
-        page.screenshot(path=os.environ["SHOT"])

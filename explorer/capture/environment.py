@@ -28,6 +28,8 @@ def tracing(recorder: Recorder) -> Iterator[dict[int, torch.Tensor]]:
         _ignore_checkpointing(stack)
         _autocast_on_cpu(stack)
         _trust_plain_positions(stack, recorder)
+        # Distributions check their arguments by reading their values.
+        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         # Without this, recurrent layers trace to a kernel that only CPUs have.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)

@@ -97,6 +97,12 @@ def einsum(recorder: Recorder, equation: str, tensors: list[Tensor], *, path: An
     return _Matmul.apply(recorder, f"{terms[0]},{terms[1]}->{terms[2]}", *tensors, None)
 
 
+def bilinear(recorder: Recorder, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    lead = _LETTERS[: a.ndim - 1]
+    half = _Matmul.apply(recorder, f"{lead}k,nkm->{lead}nm", a, weight, None)
+    return _Matmul.apply(recorder, f"{lead}nm,{lead}m->{lead}n", half, b, bias)
+
+
 class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
@@ -225,4 +231,4 @@ def batch_norm(
     return out
 
 
-FUSED: list[Any] = [linear, matmul, einsum, scaled_dot_product_attention, dropout, rms_norm, batch_norm]
+FUSED: list[Any] = [linear, bilinear, matmul, einsum, scaled_dot_product_attention, dropout, rms_norm, batch_norm]

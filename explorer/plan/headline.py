@@ -84,7 +84,7 @@ def figures(plan: "Plan") -> list[Figure]:
             rate = samples / plan.step_time
             return [
                 *found,
-                Figure("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f} samples/s", f"{samples:,} a step"),
+                Figure("Throughput", f"{rate:,.{0 if rate >= 100 else 2}f}", f"samples a second, {samples:,} a step"),
             ]
     return found
 

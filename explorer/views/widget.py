@@ -45,6 +45,8 @@ class Explorer(widgets.VBox):
         self.toggle = widgets.Checkbox(description="tf32", indent=False, layout={"width": "80px"})
         self._status, self._headline, self._placements = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._timeline, self._runtime = go.FigureWidget(), go.FigureWidget()
+        for figure in (self._timeline, self._runtime):
+            figure._config = {"responsive": True, "displayModeBar": False}  # it has no public setter
         super().__init__(
             [
                 widgets.HTML(f"<style>{asset('style.css')}</style>"),

@@ -20,7 +20,7 @@ def whole(node: Node) -> Signature:
     add _to_copy clone masked_fill where rsub floor_divide complex polar native_dropout native_dropout_backward
     hardswish hardswish_backward hardsigmoid_backward hardtanh_backward elu_backward leaky_relu_backward mish_backward
     softplus_backward softshrink_backward hardshrink_backward gelu_backward silu_backward threshold_backward
-    rand randn randint rand_like randn_like randint_like bernoulli uniform normal_functional exponential
+    rand randn randint rand_like randn_like randint_like bernoulli uniform normal normal_functional exponential
 """)
 def pointwise(node: Node) -> Signature:
     term = named(len(node.shape))
@@ -53,7 +53,7 @@ def total(node: Node) -> Signature:
 
 @rule("""
     amax amin aminmax aten.max.default aten.max.dim aten.min.default aten.min.dim argmax argmin any all prod var std
-    var_mean std_mean logsumexp linalg_vector_norm count_nonzero nansum median kthvalue mode
+    var_mean std_mean logsumexp norm linalg_vector_norm count_nonzero nansum median kthvalue mode
 """)
 def reduction(node: Node) -> Signature:
     return _reduction(node, summed=False)
