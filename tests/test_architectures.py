@@ -133,6 +133,11 @@ def test_a_bad_config_is_named_and_its_code_is_not_run(tmp_path, fields, message
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_sequence_past_the_learned_positions_is_refused():
+    with pytest.raises(explorer.ExplorerError, match="64 rows is asked for row 99"):
+        explorer.capture_hf(small_config("gpt2"), batch_size=2, seq_len=100)
+
+
 def test_a_missing_or_gated_model_names_the_built_in_shapes(monkeypatch):
     def refuse(*args, **kwargs):
         raise OSError("You are trying to access a gated repo.")

@@ -46,6 +46,11 @@ def capture_hf(
     dtype = parse_dtype("param_dtype", param_dtype or stored or torch.float32)
     _keep_every_layer(config, training)
     task = task_of(config)
+    # Shifting labels and finding a sequence's last token need these. Which ids they are changes no cost.
+    needed = ["decoder_start_token_id", "pad_token_id"] if config.is_encoder_decoder else []
+    for field in needed + ["pad_token_id"] * (task == "SequenceClassification"):
+        if getattr(config, field, None) is None:
+            setattr(config, field, 0)
     try:
         with torch.device("meta"):
             model = build_model(config, task, dtype, trust_remote_code).train(training)

@@ -53,6 +53,7 @@ def example_inputs(
     def floats(*shape: int) -> torch.Tensor:
         return torch.zeros(batch, *shape, dtype=model.dtype, device="meta")
 
+    seq_len = seq_len or getattr(config, "max_target_positions", None)
     inputs: dict[str, Any]
     if task == "ImageClassification":
         size = getattr(config, "image_size", 224)

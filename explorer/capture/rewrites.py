@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.utils._mode_utils import no_dispatch
 
+from explorer.capture.known import evaluate
 from explorer.errors import ExplorerError
 from explorer.graph import ops
 from explorer.graph.dtypes import dtype_name
@@ -188,6 +190,11 @@ def grouped_matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
 def embedding(recorder: "Recorder", func: Any, a: Args) -> Any:
     if a["sparse"]:
         raise ExplorerError("an embedding has sparse=True, and sparse gradients can't be sharded. Pass sparse=False.")
+    rows = a["weight"].shape[0]
+    with no_dispatch():  # positions are known, and would fail only on the GPUs
+        known = evaluate(recorder.builder, recorder.read(a["indices"]), recorder.constants)
+        if known is not None and known.numel() and (last := int(known.max())) >= rows:
+            raise ExplorerError(f"an embedding of {rows} rows is asked for row {last}. Use a shorter sequence.")
     output = ([*a["indices"].shape, a["weight"].shape[1]], a["weight"].dtype)
     return recorder.call("explorer.embedding", {"weight": a["weight"], "indices": a["indices"]}, output)[0]
 

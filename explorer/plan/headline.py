@@ -23,11 +23,13 @@ class Figure(NamedTuple):
 def sentence(plan: "Plan") -> str:
     graph, program, names = plan.graph, plan.program, plan.cluster.axis_names
     weights = {graph.nodes[parameter.node].outputs[0]: parameter.node for parameter in graph.parameters.values()}
-    # For each axis, the share of the weights that are stored split; that are used split; and that are used whole,
-    # on activations that are split.
+    batches = {graph.nodes[i.node].shape[i.batch_dim] for i in graph.inputs.values() if i.batch_dim is not None}
+    # For each axis, the weights that are stored split; that are used split; and that are used whole, on a split batch
+    # or on a split sequence.
     stored: Counter[int] = Counter()
     tensor: Counter[int] = Counter()
     data: Counter[int] = Counter()
+    sequence: Counter[int] = Counter()
     for value, node in weights.items():
         stored.update(dict.fromkeys(_split_axes(plan.layout(node)), value.numel))
     uses = 0
@@ -37,19 +39,22 @@ def sentence(plan: "Plan") -> str:
                 uses += value.numel
                 split = _split_axes(program.buffers[buffer].layout)
                 tensor.update(dict.fromkeys(split, value.numel))
-                data.update(dict.fromkeys(_split_axes(program.buffers[run.outputs[0]].layout) - split, value.numel))
+                shape = graph.nodes[run.node].shape
+                for size, axes in zip(shape, program.buffers[run.outputs[0]].layout.dims, strict=True):
+                    kind = data if size in batches or len(shape) < 3 else sequence
+                    kind.update(dict.fromkeys(set(axes) - split, value.numel))
 
     def clause(what: str, sizes: Counter[int], whole: int) -> list[str]:
         by_share: dict[str, list[str]] = {}
         for axis, size in sorted(sizes.items()):
             if (share := size / whole) >= _WORTH_SAYING:
-                by_share.setdefault("" if share > 1 - _WORTH_SAYING else f" ({share:.0%} of the weights)", []).append(
-                    names[axis]
-                )
+                how_much = "" if share > 1 - _WORTH_SAYING else f" ({share:.0%} of the weights)"
+                by_share.setdefault(how_much, []).append(names[axis])
         where = " and ".join(f"over {' and '.join(axes)}{share}" for share, axes in by_share.items())
         return [f"{what} {where}"] if where else []
 
-    parts = clause("data parallel", data, uses) + clause("tensor parallel", tensor, uses)
+    parts = clause("data parallel", data, uses) + clause("sequence split", sequence, uses)
+    parts += clause("tensor parallel", tensor, uses)
     # Tensor parallelism already says that its weights are split.
     sharded = Counter({axis: size for axis, size in stored.items() if tensor[axis] <= (1 - _WORTH_SAYING) * uses})
     parts += clause("weights sharded", sharded, graph.n_parameters)

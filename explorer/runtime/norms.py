@@ -81,10 +81,14 @@ def batch_norm_backward(
     eps: float,
 ) -> list[Tensor]:
     dims, shape, count = _per_channel(x)
-    mean, invstd = statistics[0], (statistics[1] + eps).rsqrt()
+    # A bias before the norm has a gradient of exactly zero, so what is computed for it is all rounding. To keep that
+    # small the input is centred again, and a CPU works in float64, as ATen does.
+    mean, var = (t if x.is_cuda else t.double() for t in statistics)
+    invstd = (var + eps).rsqrt()
     normed = (x - mean.view(shape)).mul_(invstd.view(shape))
-    count, grad_weight, grad_bias = share(torch.stack([count, (grad * normed).sum(dims), _wide(grad).sum(dims)])).sum(0)
-    grad_x = normed.mul_((-grad_weight / count).view(shape)).add_(grad).sub_((grad_bias / count).view(shape))
-    return _wanted(
-        [grad_x.mul_((invstd if weight is None else invstd * weight).view(shape)), grad_weight, grad_bias], output_mask
-    )
+    sums = [count.to(mean.dtype), normed.sum(dims), (grad * normed).sum(dims), grad.sum(dims, dtype=mean.dtype)]
+    count, drift, grad_weight, grad_bias = share(torch.stack(sums)).sum(0)
+    offset = (grad_bias - grad_weight * drift / count) / count
+    grad_x = normed.mul_((-grad_weight / count).view(shape)).add_(grad).sub_(offset.view(shape))
+    grad_x.mul_((invstd if weight is None else invstd * weight).view(shape))
+    return _wanted([grad_x, grad_weight, grad_bias], output_mask)

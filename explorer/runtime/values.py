@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from explorer.graph import Graph, Node
+from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import from_bytes
 from explorer.graph.dtypes import torch_dtype
 from explorer.runtime.randomness import seed_of
@@ -27,6 +27,16 @@ def whole_value(graph: Graph, node: Node, device: torch.device) -> torch.Tensor:
         return tensor.fill_(1) if is_loss else tensor.normal_(generator=generator)
     if node.op == "input":  # valid as features, as probabilities and under a logarithm
         return tensor.uniform_(0, 1, generator=generator)
+    if node.op == "parameter" and _is_bias(graph, node):
+        return tensor.normal_(0, 0.02, generator=generator)
     if node.op == "buffer" or len(node.shape) < 2:  # valid as a scale and as a variance
         return tensor.uniform_(0.5, 1.5, generator=generator)
     return tensor.normal_(0, max(math.prod(node.shape[1:]), 1) ** -0.5, generator=generator)
+
+
+def _is_bias(graph: Graph, node: Node) -> bool:
+    value = node.outputs[0]
+    return any(
+        ops.short_name(user.op) == "add" or (user.args.get("bias") is not None and user.operand("bias") == value)
+        for user in graph.consumers[value.id]
+    )

@@ -105,12 +105,18 @@ def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[l
         weight = option.group.nodes[0].op == "parameter" and len(axes) > 1 and batch >= mesh[axes[0]]
         return not weight or option.picks[axes[0]] in (None, *option.group.colours[:1])
 
+    def outer_axes_as_one(option: Option) -> bool:
+        first, second = option.picks[axes[0]], option.picks[axes[1]]
+        return first is second or (first is None and option.group.nodes[0].op == "parameter")
+
     def batch_on(outer: Sequence[int]) -> Callable[[Option], bool]:
         return lambda option: all(option.splits_batch(axis) for axis in outer)
 
     rules = [batch_on(axes[:n]) for n in range(1, len(axes)) if batch >= math.prod(mesh[a] for a in axes[:n])]
     rules.insert(1, no_replicated_matmul)
     rules.insert(2, first_axis_as_fsdp)
+    if len(axes) == 3 and batch < mesh[axes[0]]:
+        rules.append(outer_axes_as_one)
     for rule in rules:
         if sum(len(options[a]) * len(options[b]) for a, b in neighbours if a != b) > _SMALL:
             options = [narrowed(found, rule) for found in options]
