@@ -37,6 +37,15 @@ def test_a_plan_round_trips(tmp_path, name):
     assert loaded.graph.constants == saved.graph.constants and loaded.graph.tensors == {}
 
 
+def test_sorting_a_files_keys_changes_nothing(tmp_path):
+    saved = explorer.solve(
+        explorer.capture(*call("seven_rows")), explorer.Cluster("h100", {"z": 4, "a": 2}), recipe="hsdp"
+    )
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(file.dumps(saved)), sort_keys=True, indent=2))
+    loaded = explorer.load(tmp_path / "plan.json")
+    assert loaded.cluster.shape == (4, 2) and loaded.placements == saved.placements
+
+
 def test_a_file_of_each_format_version_opens_and_replays():
     paths = [DATA / f"plan-v{version}.json" for version in range(1, file.VERSION + 1)]
     plans = [explorer.load(path) for path in paths]
@@ -75,7 +84,7 @@ def test_loading_and_replaying_need_only_torch(tmp_path):
         (lambda text: text.replace('"version":1', '"version":99'), "newer.*Upgrade"),
         (lambda text: text.replace('"type":"Free"', '"type":"Exec"', 1), "corrupt"),
         (lambda text: text.replace('"name":"float32"', '"name":"load"', 1), "not a dtype"),
-        (lambda text: text.replace('"dp":2', '"dp":3'), "ranks are not the mesh's"),
+        (lambda text: text.replace('["dp",2]', '["dp",3]'), "ranks are not the mesh's"),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, plan, damage, message):

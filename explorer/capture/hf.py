@@ -56,7 +56,7 @@ def capture_hf(
             model = build_model(config, task, dtype, trust_remote_code).train(training)
         _compute_buffers(model)
     except Exception as error:
-        raise ExplorerError(f"transformers can't build {name}: {error}\n  Check the sizes in its config.") from error
+        raise ExplorerError(f"transformers can't build {name}: {error!r}\n  Correct that in its config.") from error
     inputs = example_inputs(model, task, batch_size, seq_len, padded, training)
     graph = capture(model, (), inputs, compute_dtype=compute_dtype, training=training)
     graph.name = name

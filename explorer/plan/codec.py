@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 
 from explorer.graph import Operand, Symbol
+from explorer.hardware import Cluster
 
 _MAX_ARG_DEPTH = 4
 
@@ -42,7 +43,10 @@ def encode(item: Any) -> Any:
     if isinstance(item, dict):
         return {str(key): encode(value) for key, value in item.items()}
     kind: type = type(item)
-    return {"type": kind.__name__} | {name: encode(getattr(item, name)) for name in _fields(kind)}
+    fields = {name: getattr(item, name) for name in _fields(kind)}
+    if isinstance(item, Cluster):  # the order of its axes matters, and tools that rewrite JSON sort an object's keys
+        fields["mesh"] = tuple(item.mesh.items())
+    return {"type": kind.__name__} | encode(fields)
 
 
 def _expect(data: Any, *kinds: type) -> Any:
@@ -95,7 +99,7 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
         return lambda data: by_name[_expect(data, dict)["type"]](data)
     if origin is dict:
         value = decoder(arguments[1])
-        return lambda data: {arguments[0](key): value(item) for key, item in _expect(data, dict).items()}
+        return lambda data: {arguments[0](key): value(item) for key, item in dict(_expect(data, dict, list)).items()}
     if origin is tuple and arguments[-1] is ...:
         each = decoder(arguments[0])
         return lambda data: tuple(map(each, _expect(data, list)))

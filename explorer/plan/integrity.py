@@ -39,7 +39,8 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
         _require(node.id == index and bool(node.outputs) != (node.op in ops.SINKS), f"node {index} is malformed")
         _require(all(values.get(value.id) == value for value in node.inputs), f"node {index} reads an unknown value")
         _require(
-            _operands(tuple(node.args.values())) == list(range(len(node.inputs))), f"node {index} has wrong operands"
+            sorted(_operands(tuple(node.args.values()))) == list(range(len(node.inputs))),
+            f"node {index} has wrong operands",
         )
         _require(node.op not in ops.SINKS or len(node.inputs) == 1, f"node {index} has no input")
         _require(

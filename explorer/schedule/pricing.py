@@ -79,7 +79,7 @@ class Pricer:
         return self._nodes[key]
 
     def _exchange(self, node: Node, strategy: Strategy, shape: Shape) -> tuple[Task, ...]:
-        """A pass over the input for its statistic, which is then gathered: one number a row, or up to four a channel."""
+        """A pass over the input for its statistic, which is then gathered: one number a row, or four a channel."""
         numbers = math.prod(shape) // shape[node.args["dim"]] if "dim" in node.args else 4 * shape[1]
         gathered = 4 * numbers * ranks(strategy.exchange, self.mesh)
         scan = streaming_time(self.cluster.gpu, math.prod(shape) * itemsize(node.inputs[0].dtype))
