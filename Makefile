@@ -36,7 +36,7 @@ sweep: setup
 	$(BIN)/python -m pytest -m sweep
 
 architectures: setup
-	$(BIN)/python -m benchmarks.architectures docs/architectures.md
+	$(BIN)/python -m tests.benchmarks.architectures docs/architectures.md
 
 lab: setup
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb

@@ -121,7 +121,7 @@ def test_a_folder_or_a_file_as_editors_save_it(tmp_path, encoding):
         ({"hidden_size": 8}, 'has no "model_type"'),
         ({"model_type": "llama", "hidden_size": "wide"}, "not a valid config"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "is quantized"),
-        ({"model_type": "clip"}, r"call capture\(model|config"),
+        ({"model_type": "clip"}, r"no training task.*call capture\(model"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "trust_remote_code=True"),
     ],
 )

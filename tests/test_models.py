@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -67,7 +67,7 @@ def random_cases(draw):
     return one_device(*example), random_plan(explorer.capture(*example), h100s(*mesh), rng, grad_accum=grad_accum)
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # shrinking is slow
 @given(st.lists(random_cases(), min_size=10, max_size=10))
 def test_random_models_meshes_and_plans_match(cases):
     for (expected, _), run in zip(cases, replay_all([plan for _, plan in cases]), strict=True):

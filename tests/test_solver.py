@@ -247,7 +247,8 @@ def test_an_infeasible_budget_names_the_smallest_that_solves(graph):
         explorer.solve(graph, h100s(4, 2), memory_budget=0.995 * least)
 
 
-def test_a_time_out_with_no_plan_is_an_error(graph, monkeypatch):
+def test_a_time_out_with_no_plan_is_an_error(monkeypatch):
+    graph = llama()
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
     original = cvxpy.Problem.solve  # now HiGHS itself runs out
@@ -256,6 +257,12 @@ def test_a_time_out_with_no_plan_is_an_error(graph, monkeypatch):
     )
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), memory_budget="600MiB", time_limit=60)
+
+
+def test_a_time_out_after_some_plan_is_known_gives_it_with_no_bound(graph):
+    least = least_memory(graph, h100s(4, 2))
+    plan = explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
+    assert (plan.peak_memory, plan.gap) == (least, 1.0)
 
 
 def test_stopping_early_gives_a_plan_that_fits_and_an_honest_gap(graph, monkeypatch):

@@ -30,7 +30,9 @@ def task_of(config: Any) -> str:
             if wanted in ((classes,) if isinstance(classes, str) else classes):
                 return task
     custom = [task for task in _TASKS if f"AutoModelFor{task}" in getattr(config, "auto_map", {})]
-    if not heads and not custom:
+    # A head for one tower of a model such as CLIP would leave the rest out of the plan without a word.
+    towers = {"text_config", "vision_config"} <= config.sub_configs.keys()
+    if towers or not (heads or custom):
         raise ExplorerError(f"capture_hf() knows no training task for a {config.model_type!r} model. {_OWN_INPUTS}")
     return next(iter(heads or custom))
 

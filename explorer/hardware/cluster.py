@@ -18,7 +18,7 @@ from explorer.units import parse_bandwidth
 MAX_GPUS = 2**20
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Cluster:
     """
     Args:
@@ -55,8 +55,15 @@ class Cluster:
         if self.n_gpus > MAX_GPUS:
             raise ExplorerError(f"the mesh has {self.n_gpus:,} GPUs. Use at most {MAX_GPUS:,}.")
 
+    def _key(self) -> tuple[object, ...]:
+        """Unlike a dict's, its equality minds the order of the axes."""
+        return self.gpu, tuple(self.mesh.items()), self.gpus_per_node, self.network, self.link
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Cluster) and self._key() == other._key()
+
     def __hash__(self) -> int:
-        return hash((self.gpu, tuple(self.mesh.items()), self.gpus_per_node, self.network, self.link))
+        return hash(self._key())
 
     @property
     def shape(self) -> tuple[int, ...]:

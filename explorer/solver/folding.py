@@ -11,6 +11,7 @@ import numpy as np
 from explorer.graph import Graph, Node, ops
 
 _LONGEST_UNCUT = 12  # weights in a stretch that has no narrow point, before it is cut at its narrowest
+_TOO_FEW_TO_FOLD = 8  # ops saved; folding costs the first and last repeats their own choices
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class _Forward:
         anchors = np.flatnonzero(self.weighted[start:stop])
         same = tokens[anchors, None] == tokens[anchors]
         periods = np.unique((anchors[:, None] - anchors)[same])
-        best, saving = None, 0
+        best, saving = None, _TOO_FEW_TO_FOLD
         for period in map(int, periods[(periods > 0) & (2 * periods <= len(tokens))]):
             edges = np.flatnonzero(np.diff(np.r_[False, tokens[period:] == tokens[:-period], False]))
             begins, lengths = edges[::2], edges[1::2] - edges[::2]

@@ -68,6 +68,8 @@ class Search:
             limit = min(limit, self._model_peak(found)) - (found.peak - budget) * 2**attempt
         # The MILP's memory is an upper bound in places, so the smallest plan may fit where the MILP finds none.
         if (smallest := self.smallest(deadline)).peak > budget:
+            if smallest is not self._smallest:  # its search was cut short, so this proves nothing
+                raise OutOfTime
             return None
         found = self._minimize(objective, self._model_peak(smallest), deadline)
         return found if found and found.peak <= budget else replace(smallest, bound=found.bound if found else 0.0)

@@ -21,7 +21,7 @@ from explorer.sharding.signature import RULES
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.pins import normalize_pins
 from explorer.solver.recipes import RECIPES
-from explorer.solver.search import Found, OutOfTime, Search
+from explorer.solver.search import OutOfTime, Search
 from explorer.solver.space import RECOMPUTE, space_of
 from explorer.units import format_bytes, parse_bytes
 
@@ -120,7 +120,7 @@ def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
 
 
 def _infeasible(search: Search, request: Request, typed: object, deadline: float) -> InfeasibleError:
-    smallest: Found = search.smallest(deadline)
+    smallest = search.smallest(deadline)
     need = format_bytes(smallest.peak, round_up=True)
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
     what = f"the recipe {request.recipe!r} does not fit" if request.recipe else "no plan fits"

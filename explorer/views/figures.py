@@ -57,7 +57,7 @@ def _figure(height: int) -> go.Figure:
             "height": height,
             "autosize": True,
             "margin": {"l": 10, "r": 20, "t": 10, "b": 10},
-            "font": {"family": "system-ui, sans-serif", "color": "#747b85", "size": 12},
+            "font": {"family": "system-ui, sans-serif", "color": "#7f8690", "size": 12},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
             "legend": {"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 0, "traceorder": "normal"},

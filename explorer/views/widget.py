@@ -31,6 +31,8 @@ class Explorer(widgets.VBox):
         self._options: dict[str, Any] = options | {"memory_budget": self.plan.memory_budget, "tf32": self.plan.tf32}
         self._moving_controls = False
         low, high = self._range()
+        if options.get("memory_budget") is not None:
+            high = max(high, self.memory_budget)
         unit, self._scale = binary_unit(low)
         step = 10.0 ** math.floor(math.log10(max(high - low, low / 10) / self._scale / 50))
         self.slider = widgets.FloatSlider(
@@ -93,7 +95,7 @@ class Explorer(widgets.VBox):
             low = error.min_memory
         unlimited = solve(graph, cluster, memory_budget=2**60, **options).peak_memory
         high = min(1.25 * unlimited, cluster.gpu.memory)
-        return low, int(max(high, low, self.memory_budget if self.memory_budget < 20 * high else 0))
+        return low, int(max(high, low))
 
     def _on_control(self, **change: Any) -> None:
         if not self._moving_controls:

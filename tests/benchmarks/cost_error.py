@@ -1,6 +1,6 @@
 """The cost model's error against published measurements.
 
-    python benchmarks/cost_error.py matmuls.csv collectives.csv
+    python -m tests.benchmarks.cost_error matmuls.csv collectives.csv
 
 The columns are gpu, m, n, k, time_us; and gpu, nodes, ranks, network, collective, bytes, time_us.
 """
