@@ -101,6 +101,15 @@ def test_mixed_precision_stores_wide_and_computes_narrow():
     assert graph.tensors == {}
 
 
+def test_cuda_autocast_around_the_capture_is_kept():
+    torch.set_autocast_enabled("cuda", True)  # what `with torch.autocast("cuda")` does where there is a GPU
+    try:
+        graph = mlp_graph(4, 8, 8, 8)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert {node.dtype for node in graph.nodes if node.op == ops.MATMUL} == {"float16"}
+
+
 def test_batch_dims_and_index_ranges():
     model = Step(lambda m, ids, scale: (m.table(ids.t()) * scale).sum(), table=nn.Embedding(11, 3))
     inputs = {"ids": torch.empty(5, 4, dtype=torch.long, device="meta"), "scale": torch.ones(3)}

@@ -86,6 +86,8 @@ def _autocast_on_cpu(stack: ExitStack) -> None:
         original(self, device_type, dtype, *args, **kwargs)
 
     stack.enter_context(patch.object(torch.autocast, "__init__", init))
+    if torch.is_autocast_enabled("cuda"):  # around the call of capture()
+        stack.enter_context(torch.autocast("cuda"))
 
 
 def _trust_plain_positions(stack: ExitStack, recorder: Recorder) -> None:
