@@ -75,7 +75,7 @@ def write_report(plan: Plan, path: str | os.PathLike[str]) -> Path:
 def notebook_html(plan: Plan) -> str:
     """The figures are in a frame with their own plotly, so they show in any front end, with no kernel or network."""
     return _render(
-        "notebook.html",
+        "old-notebook.html",
         style=asset("style.css"),
         headline=headline_html(plan),
         page=report_html(plan, with_headline=False),
