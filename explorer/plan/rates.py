@@ -1,0 +1,70 @@
+"""How much work a plan's step does, and how well it uses the GPUs."""
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from explorer.graph import Graph, ops
+from explorer.hardware.work import work_of
+from explorer.plan.outline import once_per_graph
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+
+def samples(plan: "Plan") -> int | None:
+    """In one optimizer step, or None where no input has a batch dim."""
+    for given in plan.graph.inputs.values():
+        if given.batch_dim is not None:
+            return plan.graph.nodes[given.node].shape[given.batch_dim] * plan.settings.grad_accum
+    return None
+
+
+def tokens(plan: "Plan") -> int | None:
+    """In one optimizer step: the size of the largest batch of sequences that an embedding looks up, or None."""
+    return _tokens(plan.graph) * plan.settings.grad_accum or None
+
+
+def mfu(plan: "Plan") -> float:
+    """The model's FLOPs over those that the GPUs could do in a step, at their dense peak for each dtype.
+
+    Recomputation does not count, nor does the masked half of causal attention.
+    """
+    gpu, flops = plan.cluster.gpu, _model_flops(plan.graph)
+    at_peak = sum(count / gpu.peak_flops(dtype, plan.tf32) for dtype, count in flops.items())
+    return at_peak * plan.settings.grad_accum / (plan.cluster.n_gpus * plan.step_time) if plan.step_time else 0.0
+
+
+def uses_tf32(graph: Graph) -> bool:
+    """Whether the setting can change a plan's time."""
+    return "float32" in _model_flops(graph)
+
+
+@once_per_graph
+def _tokens(graph: Graph) -> int:
+    sizes = [0]
+    for node in graph.nodes:
+        if node.op == "explorer.embedding":
+            source = graph.producer[node.operand("indices").id]
+            while source.is_view or source.op in (ops.CAST, ops.CLONE):
+                source = graph.producer[source.inputs[0].id]
+            if source.op == "input" and len(source.shape) > 1:
+                sizes.append(math.prod(source.shape))
+    return max(sizes)
+
+
+@once_per_graph
+def _model_flops(graph: Graph) -> dict[str, float]:
+    forms = [node.form() for node in graph.nodes]
+    examples = dict(zip(forms, graph.nodes, strict=True))
+    flops: dict[str, float] = {}
+    for form, count in Counter(forms).items():
+        node, times = examples[form], count
+        # Attention's backward kernel runs part of the forward again. The model's own FLOPs are twice the forward's.
+        if node.op == ops.ATTENTION_BACKWARD and node.origin is not None:
+            node, times = graph.nodes[node.origin], 2 * count
+        if node.is_op and not node.is_view:
+            work = work_of(node, [value.shape for value in node.inputs], [value.shape for value in node.outputs])
+            if work.flops:
+                flops[work.dtype] = flops.get(work.dtype, 0.0) + times * work.flops
+    return flops

@@ -1,0 +1,126 @@
+"""What each layer of a graph is, and what each mesh axis does there, in the field's words.
+
+Layers are told apart by their ops and how those connect, never by a name.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from explorer.graph import Graph, Node, ops
+from explorer.plan.outline import once_per_graph
+from explorer.schedule.program import Compute
+from explorer.sharding.layout import Layout
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+DATA, TENSOR, SEQUENCE, REPLICATED = "data parallel", "tensor parallel", "sequence split", "replicated"
+CHEAP = "elementwise ops"
+_BY_OP = {"explorer.embedding": "the embeddings", ops.GROUPED_MATMUL: "the experts"} | dict.fromkeys(
+    ops.CONVOLUTIONS, "the convolutions"
+)
+
+
+class Anatomy(NamedTuple):
+    """
+    Attributes:
+        weights: For each value that follows from weights alone, the largest parameter behind it.
+        parts: For each costly forward node, what it belongs to: "attention", "the MLPs".
+    """
+
+    weights: dict[int, int]
+    parts: dict[int, str]
+
+
+class Use(NamedTuple):
+    """A forward op that reads a weight, with a role for each mesh axis."""
+
+    node: Node
+    parameter: Node
+    roles: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return self.parameter.outputs[0].numel
+
+
+@once_per_graph
+def anatomy_of(graph: Graph) -> Anatomy:
+    forward = [node for node in graph.nodes if node.phase == "forward" and node.outputs]
+    weights: dict[int, int] = {}
+    data: set[int] = set()
+    for node in forward:
+        if node.op == "input" or any(value.id in data for value in node.inputs):
+            data.update(value.id for value in node.outputs)
+        elif node.op == "parameter":
+            weights[node.outputs[0].id] = node.id
+        elif node.op != "explorer.embedding" and (behind := [weights[v.id] for v in node.inputs if v.id in weights]):
+            largest = max(behind, key=lambda parameter: graph.nodes[parameter].outputs[0].numel)
+            weights.update((value.id, largest) for value in node.outputs)
+    heavy = [n for n in forward if n.op in ops.CONTRACTIONS | {ops.ATTENTION} and n.outputs[0].id not in weights]
+    layers = {node.id for node in heavy if node.op != ops.ATTENTION and any(v.id in weights for v in node.inputs)}
+    # Attention that is written out is a matmul of two activations.
+    cores = {n.id for n in heavy if n.id not in layers and all(value.id in data for value in n.inputs[:2])}
+    near = _neighbours(graph, cores, layers)
+    parts = {}
+    for node in heavy:
+        if node.op in _BY_OP:
+            parts[node.id] = _BY_OP[node.op]
+        elif node.id in cores or node.id in near:
+            parts[node.id] = "attention"
+        elif node.id in layers:
+            parts[node.id] = (
+                "the linear layers" if not cores else "the output head" if node.id == max(layers) else "the MLPs"
+            )
+    return Anatomy(weights, parts)
+
+
+def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
+    """The layers that feed one of `cores`, or that one of them feeds, with no other layer in between."""
+    found = set()
+    for upstream in (True, False):
+        seen, pending = set(cores), [graph.nodes[core] for core in cores]
+        while pending:
+            node = pending.pop()
+            if upstream:
+                beside = [graph.producer[value.id] for value in node.inputs]
+            else:
+                beside = [user for value in node.outputs for user in graph.consumers[value.id]]
+            for other in beside:
+                if other.id in layers:
+                    found.add(other.id)
+                elif other.id not in seen and other.phase == "forward":
+                    seen.add(other.id)
+                    pending.append(other)
+    return found
+
+
+def split_axes(layout: Layout) -> set[int]:
+    return {axis for axes in layout.dims for axis in axes}
+
+
+def weight_uses(plan: "Plan") -> Iterator[Use]:
+    graph, buffers, weights = plan.graph, plan.program.buffers, anatomy_of(plan.graph).weights
+    batches = [
+        (i.batch_dim, graph.nodes[i.node].shape[i.batch_dim]) for i in graph.inputs.values() if i.batch_dim is not None
+    ]
+    for run in plan.program.forward:
+        if not isinstance(run, Compute) or (node := graph.nodes[run.node]).outputs[0].id in weights:
+            continue
+        for value, buffer in zip(node.inputs, run.inputs, strict=True):
+            if value.id in weights:
+                roles = [REPLICATED] * len(plan.cluster.shape)
+                for dim, axes in enumerate(buffers[run.outputs[0]].layout.dims):
+                    for axis in axes:
+                        roles[axis] = DATA if dim == _batch_dim(node.shape, batches) else SEQUENCE
+                for axis in split_axes(buffers[buffer].layout):
+                    roles[axis] = TENSOR
+                yield Use(node, graph.nodes[weights[value.id]], tuple(roles))
+
+
+def _batch_dim(shape: tuple[int, ...], batches: list[tuple[int, int]]) -> int:
+    """Where the inputs have it if the size agrees, else the first dim of that size, else the first."""
+    for dim, size in batches:
+        if size in shape[:-1]:
+            return dim if shape[dim : dim + 1] == (size,) else shape.index(size)
+    return 0

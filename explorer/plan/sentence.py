@@ -1,0 +1,124 @@
+"""One sentence that names a plan in the field's words, derived from its program."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from explorer.plan.outline import outline_of
+from explorer.plan.roles import CHEAP, DATA, REPLICATED, SEQUENCE, TENSOR, Use, anatomy_of, split_axes, weight_uses
+from explorer.schedule.program import Compute
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+_WORTH_SAYING = 0.1  # of the weights, or of a part's
+_MINOR_PART = 0.01  # of the weights
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def sentence(plan: "Plan") -> str:
+    uses = list(weight_uses(plan))
+    clauses = [*_parallelism(plan, uses), _storage(plan, uses), *_recomputation(plan)]
+    text = ", ".join(clauses) if plan.cluster.n_gpus > 1 else ", ".join(["one GPU", *_recomputation(plan)])
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _over(plan: "Plan", what: str, where: Mapping[int, str]) -> str:
+    """Axes of which the same is said are said together."""
+    axes = defaultdict(list)
+    for axis, text in sorted(where.items(), key=lambda item: (bool(item[1]), item[0])):
+        axes[text].append(plan.cluster.axis_names[axis])
+    return f"{what} " + " and ".join(f"over {listed(names)}{text}" for text, names in axes.items())
+
+
+def _parallelism(plan: "Plan", uses: list[Use]) -> list[str]:
+    parts = anatomy_of(plan.graph).parts
+    uses = [use for use in uses if use.node.id in parts] or uses
+    by_part: dict[str, list[Use]] = defaultdict(list)
+    for use in uses:
+        by_part[parts.get(use.node.id, "the layers")].append(use)
+    whole = sum(use.size for use in uses)
+    by_part = {part: found for part, found in by_part.items() if sum(u.size for u in found) > _MINOR_PART * whole}
+    clauses = []
+    for role in (DATA, SEQUENCE, TENSOR, REPLICATED):
+        where = {}
+        for axis in (axis for axis, size in enumerate(plan.cluster.shape) if size > 1):
+            shares = {part: _share(found, axis, role) for part, found in by_part.items()}
+            named = {part: share for part, share in shares.items() if share >= _WORTH_SAYING}
+            if not named or (role == REPLICATED and _share(uses, axis, role) < 0.5):
+                continue
+            # Data parallelism is the rule, and the other clauses give its exceptions.
+            if min(shares.values()) > 1 - _WORTH_SAYING or (role == DATA and _share(uses, axis, role) > 0.5):
+                where[axis] = ""
+            elif len(shares) == 1:
+                where[axis] = f" in {sum(use.roles[axis] == role for use in uses)} of {len(uses)} layers"
+            else:
+                where[axis] = f" in {listed(p if s > 1 - _WORTH_SAYING else f'part of {p}' for p, s in named.items())}"
+        if where:
+            clauses.append(_over(plan, "compute repeated" if role == REPLICATED else role, where))
+    return clauses
+
+
+def _share(uses: list[Use], axis: int, role: str) -> float:
+    return sum(use.size for use in uses if use.roles[axis] == role) / (sum(use.size for use in uses) or 1)
+
+
+def _storage(plan: "Plan", uses: list[Use]) -> str:
+    """Tensor parallelism already says that its weights are split, so this is about those that are gathered."""
+    graph = plan.graph
+    in_place = {(use.parameter.id, axis) for use in uses for axis, role in enumerate(use.roles) if role == TENSOR}
+    gathered: Counter[int] = Counter()
+    others: Counter[int] = Counter()
+    for parameter in graph.parameters.values():
+        size, stored = graph.nodes[parameter.node].outputs[0].numel, split_axes(plan.layout(parameter.node))
+        for axis, ranks in enumerate(plan.cluster.shape):
+            if ranks > 1 and (parameter.node, axis) not in in_place:
+                others[axis] += size
+                gathered[axis] += size if axis in stored else 0
+    whole = graph.n_parameters or 1
+    where = {
+        axis: "" if size > (1 - _WORTH_SAYING) * others[axis] else f" ({size / whole:.0%} of them)"
+        for axis, size in gathered.items()
+        if size >= _WORTH_SAYING * whole
+    }
+    if where:
+        return _over(plan, "weights sharded", where)
+    copies = [axis for axis, size in others.items() if size > whole / 2]
+    if len(copies) == sum(ranks > 1 for ranks in plan.cluster.shape):
+        return "weights replicated"
+    return _over(plan, "weights replicated", dict.fromkeys(copies, "")) if copies else "no weights gathered"
+
+
+def _recomputation(plan: "Plan") -> list[str]:
+    graph, program = plan.graph, plan.program
+    again = [run for run in program.backward if isinstance(run, Compute) and run.recomputed and run.tasks]
+    if not again:
+        return []
+    share = _time(again) / (_time(run for run in program.forward if isinstance(run, Compute)) or 1)
+    cost = f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward"
+    outline, parts = outline_of(graph), anatomy_of(graph).parts
+    repeats: dict[str, set[str]] = defaultdict(set)
+    for run in again:
+        if found := outline.block_of(graph.nodes[run.node].module):
+            repeats[parts.get(run.node, CHEAP)].add(found[1])
+    if not repeats:
+        return [f"{cost} recomputed"]
+    # The cheap ops between costly ones go without saying.
+    if len(repeats.get(CHEAP, ())) <= max((len(found) for part, found in repeats.items() if part != CHEAP), default=0):
+        repeats.pop(CHEAP, None)
+    blocks = sum(len(branch.paths) for branch in outline.root.walk() if branch.block is branch)
+    by_count = defaultdict(list)
+    for part, found_in in sorted(repeats.items(), key=lambda item: (item[0] == CHEAP, -len(item[1]))):
+        by_count[len(found_in)].append(part)
+    (count, first), *rest = by_count.items()
+    clauses = [f"{listed(first)} recomputed in {'all' if count == blocks else f'{count} of'} {blocks} blocks"]
+    clauses += [f"{listed(names)} in {'all' if count == blocks else count}" for count, names in rest]
+    return [f"{listed(clauses)} ({cost})"]
+
+
+def _time(runs: Iterable[Compute]) -> float:
+    return sum(task.time for run in runs for task in run.tasks)
