@@ -1,0 +1,76 @@
+"""Tracing a model's forward again, with tensors resized at the edges of modules.
+
+A graph has every size spelled out, so it can't tell `view(b, s, -1, d)` from `view(b, s, self.heads, d)`. Only the
+first still works on a rank's share of the heads. Running the model's own code on such shares shows which it is.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from explorer.graph import Graph
+from explorer.graph.modules import Resize
+
+
+class Retrace:
+    """`capture` traces the forward of the model that it is given, on the arguments of the first trace."""
+
+    def __init__(self, model: nn.Module, capture: Callable[[nn.Module], Graph]) -> None:
+        self._model, self._capture = _skeleton(model, {}), capture
+
+    def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> Graph:
+        model = _skeleton(self._model, {})
+        modules = dict(model.named_modules())
+        results: dict[str, Any] = {}
+        for path in set(skipped.values()):
+            modules[path].register_forward_hook(lambda _, __, output, path=path: results.__setitem__(path, output))
+        for path, other in skipped.items():
+            modules[path].forward = lambda *_, other=other, **__: results[other]
+        for resize in resizes:
+            if resize.side == "input":
+                modules[resize.module].register_forward_pre_hook(partial(_resize_input, resize), with_kwargs=True)
+            else:
+                modules[resize.module].register_forward_hook(partial(_resize_output, resize))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return self._capture(model)
+
+
+def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
+    """New modules around the same tensors, so that sharding or hooking either model leaves the other alone."""
+    if id(module) not in made:
+        twin = made[id(module)] = object.__new__(type(module))
+        vars(twin).update(
+            {
+                key: item.copy() if isinstance(item, dict | set) and key[0] == "_" else item
+                for key, item in vars(module).items()
+            }
+        )
+        twin._modules.update(
+            {name: _skeleton(child, made) for name, child in module._modules.items() if child is not None}
+        )
+    return made[id(module)]
+
+
+def _resized(resize: Resize, tensor: torch.Tensor) -> torch.Tensor:
+    if resize.longer:
+        return torch.cat([tensor] * resize.ranks, resize.dim)
+    return tensor.chunk(resize.ranks, resize.dim)[0].contiguous()
+
+
+def _resize_item(resize: Resize, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_resized(resize, item) if str(index) == resize.slot else item for index, item in enumerate(items))
+
+
+def _resize_input(resize: Resize, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if resize.slot in kwargs:
+        return args, kwargs | {resize.slot: _resized(resize, kwargs[resize.slot])}
+    return _resize_item(resize, args), kwargs
+
+
+def _resize_output(resize: Resize, module: nn.Module, args: Any, output: Any) -> Any:
+    return _resize_item(resize, output) if isinstance(output, tuple) else _resized(resize, output)
