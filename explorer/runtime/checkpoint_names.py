@@ -1,0 +1,118 @@
+"""Which key of a checkpoint holds which of a model's tensors."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explorer.runtime.checkpoint_files import Box, Store
+
+# peft moves a wrapped layer's weights down a level, and leaves the adapter's name out of its files.
+_WRAPPED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
+_ADAPTER_NAME = re.compile(
+    r"(lora_magnitude_vector)\.[^.]+\.weight$|(lora_(?:embedding_)?[AB])\.(?!weight$|bias$)[^.]+"
+)
+
+
+def spellings(names: Sequence[str]) -> list[str]:
+    """The keys under which a tensor with these names may have been saved, likeliest first."""
+    plain = [_ADAPTER_NAME.sub(r"\1\2", _WRAPPED.sub("", name)) for name in names]
+    return list(dict.fromkeys([*names, *plain, *(name.removeprefix("base_model.model.") for name in plain)]))
+
+
+def match_keys(wanted: Mapping[str, Sequence[str]], keys: Collection[str]) -> dict[str, str]:
+    """A key for each name that has one among its spellings.
+
+    A checkpoint of a wrapped model has one prefix more than the model, and that of a part has one less. The prefix that
+    accounts for the most tensors is taken, unless another does as well.
+    """
+    owner = {spelling: name for name, found in wanted.items() for spelling in found}
+    votes: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for key in keys:
+        for prefix, rest in _splits(key):
+            if rest in owner:
+                votes["", prefix].add(owner[rest])
+    for spelling, name in owner.items():
+        for prefix, rest in _splits(spelling):
+            if rest in keys:
+                votes[prefix, ""].add(name)
+    most = max(map(len, votes.values()), default=0)
+    best = [pair for pair, names in votes.items() if len(names) == most]
+    usual = [pair for pair in (("", ""), ("", "model.")) if pair in best]
+    dropped, added = (usual or best)[0] if usual or len(best) == 1 else ("", "")
+    matches = {}
+    for name, found in wanted.items():
+        moved = [added + spelling.removeprefix(dropped) for spelling in found]
+        if key := next((key for key in [*moved, *found] if key in keys), None):
+            matches[name] = key
+    return matches
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    for cut in [0, *(dot.end() for dot in re.finditer(r"\.", name))]:
+        yield name[:cut], name[cut:]
+
+
+class AsTransformers:
+    """A store with the keys that `from_pretrained` gives it, which renames some and fuses others, such as experts."""
+
+    def __init__(self, store: Store, model: Any) -> None:
+        from transformers import conversion_mapping
+        from transformers import core_model_loading as loading
+
+        self.store, self.model = store, model
+        rules = conversion_mapping.get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self.converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self.renamed = {key: key for key in store.shapes}
+        self.groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key in sorted(store.shapes, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters)
+            if pattern is not None:
+                self.groups[name].append((key, pattern))
+            elif name not in store.shapes:
+                self.renamed[name] = key
+        self.shapes = {name: store.shapes[key] for name, key in self.renamed.items()}
+        self.group_of: dict[str, str] = {}
+        for group in self.groups:
+            try:
+                made = self._convert(group, lambda key: torch.empty(store.shapes[key], device="meta"))
+            except (RuntimeError, ValueError, AttributeError, KeyError):
+                continue  # a part is missing or misshapen, so the tensor that it makes will be reported as missing
+            self.group_of |= dict.fromkeys(made, group)
+            self.shapes |= {name: tuple(tensor.shape) for name, tensor in made.items()}
+
+    def _convert(self, group: str, get: Any) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converters[self.groups[group][0][1]])
+        for key, pattern in self.groups[group]:
+            converter.add_tensor(group, key, pattern, get(key))
+        made = converter.convert(group, model=self.model, config=self.model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def read(self, key: str, box: Box) -> Tensor:
+        if key not in self.group_of:
+            return self.store.read(self.renamed[key], box)
+        made = self._convert(self.group_of[key], lambda part: self.store.read(part, whole(self.store.shapes[part])))
+        return made[key][box].clone(memory_format=torch.contiguous_format)
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def model_beside(file: Path) -> Any:
+    """On the meta device, the transformers model that the config.json next to a file describes, if there is one."""
+    try:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(file.parent, local_files_only=True, trust_remote_code=False)
+        with torch.device("meta"):
+            return getattr(transformers, config.architectures[0])(config)
+    except (ImportError, OSError, ValueError, TypeError, AttributeError):
+        return None
