@@ -12,16 +12,26 @@ from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError
 from explorer.version import __version__
 
 if TYPE_CHECKING:
+    from explorer.calibration.calibrate import calibrate
     from explorer.capture.hf import capture_hf
     from explorer.capture.trace import capture
     from explorer.graph import Graph
     from explorer.hardware import GPU, Cluster
     from explorer.plan.file import load
     from explorer.plan.plan import Plan
+    from explorer.plan.recipe import Recipe
+    from explorer.runtime.communication import Communication
     from explorer.runtime.replay import run_on_gpus
     from explorer.runtime.run import Run
     from explorer.solver.custom import register_op
     from explorer.solver.solve import solve
+    from explorer.solver.sweeps import compare_meshes, frontier
+    from explorer.traces.compare import Comparison
+    from explorer.traces.read import read_trace
+    from explorer.traces.timeline import Timeline
+    from explorer.traces.trace import Trace
+    from explorer.training.export import export
+    from explorer.training.parallelize import parallelize
     from explorer.views.widget import explore
 
 _HOMES = {
@@ -37,22 +47,44 @@ _HOMES = {
     "register_op": "solver.custom",
     "run_on_gpus": "runtime.replay",
     "solve": "solver.solve",
+    "Communication": "runtime.communication",
+    "Timeline": "traces.timeline",
+    "Trace": "traces.trace",
+    "Comparison": "traces.compare",
+    "Recipe": "plan.recipe",
+    "calibrate": "calibration.calibrate",
+    "compare_meshes": "solver.sweeps",
+    "export": "training.export",
+    "frontier": "solver.sweeps",
+    "parallelize": "training.parallelize",
+    "read_trace": "traces.read",
 }
 
 __all__ = [
     "GPU",
     "Cluster",
+    "Communication",
+    "Comparison",
     "ExplorerError",
     "ExplorerWarning",
     "Graph",
     "InfeasibleError",
     "Plan",
+    "Recipe",
     "Run",
+    "Timeline",
+    "Trace",
     "__version__",
+    "calibrate",
     "capture",
     "capture_hf",
+    "compare_meshes",
     "explore",
+    "export",
+    "frontier",
     "load",
+    "parallelize",
+    "read_trace",
     "register_op",
     "run_on_gpus",
     "solve",

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import itertools
+import math
 import os
 from functools import partial
 
@@ -14,6 +15,7 @@ import explorer
 from explorer.plan.plan import Request
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.measure import Job, measure
+from explorer.schedule.arrange import arrange
 from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer, StepSettings
 from explorer.schedule.simulator import simulate
@@ -110,8 +112,8 @@ def assert_matches(expected, run, tolerance=TOLERANCE):
         torch.testing.assert_close(buffer, expected[2][name], rtol=1e-4, atol=1e-5)
 
 
-def plan_of(graph, cluster, windows, decisions, settings=StepSettings()):  # noqa: B008
-    program = lower(windows, decisions, Pricer(graph, cluster, settings))
+def plan_of(graph, cluster, windows, decisions, settings=StepSettings(), budget=math.inf):  # noqa: B008
+    program = arrange(lower(windows, decisions, Pricer(graph, cluster, settings)), budget)
     timed = simulate(program, settings.grad_accum)
     peak = sum(timed.peak.values())
     request = Request(peak, None, "auto", {}, True)

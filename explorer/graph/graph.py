@@ -109,6 +109,20 @@ class Input:
     high: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    """How the model was called, so that training can trace it again at another shape.
+
+    `arguments` has the text of each argument that is not a tensor. `mode` is a digest of which modules were in eval
+    mode, and of autocast. `loss_reads` has the outputs that a `loss_fn` read, or None if there was none.
+    """
+
+    compute_dtype: str | None = None
+    arguments: dict[str, str] = field(default_factory=dict)
+    mode: str = ""
+    loss_reads: tuple[str, ...] | None = None
+
+
 @dataclass(eq=False, repr=False)
 class Graph:
     """One micro-step over all ranks, in the order in which one device runs it.
@@ -123,6 +137,7 @@ class Graph:
     parameters: dict[str, Parameter]
     inputs: dict[str, Input]
     constants: dict[int, bytes]
+    call: Call = field(default_factory=Call)
     tensors: dict[int, Any] = field(default_factory=dict, metadata={"saved": False})
     derived: dict[Any, Any] = field(default_factory=dict, metadata={"saved": False})
 
@@ -133,6 +148,9 @@ class Graph:
     def producer(self) -> dict[int, Node]:
         """The node that makes each value, by the value's id."""
         return {value.id: node for node in self.nodes for value in node.outputs}
+
+    def value(self, value_id: int) -> Value:
+        return next(value for value in self.producer[value_id].outputs if value.id == value_id)
 
     @cached_property
     def consumers(self) -> dict[int, list[Node]]:

@@ -81,6 +81,11 @@ class Cluster:
     def node_network(self) -> float:
         return self.network or self.gpu.network * self.gpus_per_node
 
+    @property
+    def compute_slowdown(self) -> float:
+        """The share of a GPU that a collective takes from the compute that hides it."""
+        return net.COMPUTE_SLOWDOWN
+
     def axis_index(self, name: object) -> int:
         if not isinstance(name, str) or name not in self.mesh:
             raise ExplorerError(f"the mesh has no axis {name!r}. Use one of: {nearest(name, self.mesh)}.")

@@ -6,10 +6,11 @@ This is ours, and not a library's, because a machine that replays a plan may hav
 import base64
 import dataclasses
 import math
+import operator
 import types
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Literal
 
 import torch
@@ -93,10 +94,10 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
         return lambda data: arguments[arguments.index(data)]
     if origin in (types.UnionType, typing.Union):
         if type(None) in arguments:
-            present = decoder(arguments[0])
+            present = decoder(reduce(operator.or_, (kind for kind in arguments if kind is not type(None))))
             return lambda data: None if data is None else present(data)
         by_name = {kind.__name__: decoder(kind) for kind in arguments}
-        return lambda data: by_name[_expect(data, dict)["type"]](data)
+        return lambda data: by_name[data["type"] if type(data) is dict else type(data).__name__](data)
     if origin is dict:
         value = decoder(arguments[1])
         return lambda data: {arguments[0](key): value(item) for key, item in dict(_expect(data, dict, list)).items()}
@@ -104,8 +105,9 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
         each = decoder(arguments[0])
         return lambda data: tuple(map(each, _expect(data, list)))
     if hasattr(hint, "__dataclass_fields__"):
-        fields = {name: decoder(kind) for name, kind in _fields(hint).items()}
-        return lambda data: hint(**{name: decode(_expect(data, dict)[name]) for name, decode in fields.items()})
+        # Looked up on use, since a record may hold others of its own kind.
+        fields = cache(lambda: {name: decoder(kind) for name, kind in _fields(hint).items()})
+        return lambda data: hint(**{name: decode(_expect(data, dict)[name]) for name, decode in fields().items()})
     parts = [decoder(kind) for kind in (arguments if origin is tuple else _fields(hint).values())]
     make = tuple if origin is tuple else hint._make
     return lambda data: make([decode(item) for decode, item in zip(parts, _expect(data, list), strict=True)])

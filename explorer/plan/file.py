@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
@@ -16,11 +17,15 @@ FORMAT = "explorer-plan"
 # in `load`, and add a file of the new version to tests/data.
 VERSION = 1
 MAX_BYTES = 256 * 2**20
+_AGAIN = "Copy it again, or write it anew with plan.save()."
+
+
+def document_of(plan: Plan) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "written_by": __version__, "plan": encode(plan)}
 
 
 def dumps(plan: Plan) -> str:
-    document = {"format": FORMAT, "version": VERSION, "written_by": __version__, "plan": encode(plan)}
-    return json.dumps(document, separators=(",", ":"), allow_nan=False)
+    return json.dumps(document_of(plan), separators=(",", ":"), allow_nan=False)
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> Path:
@@ -36,19 +41,25 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> Path:
 def load(path: str | os.PathLike[str]) -> Plan:
     """Read a plan that `Plan.save` wrote. The file is data: nothing in it is run."""
     path = as_path(path)
-    again = "Copy it again, or write it anew with plan.save()."
+    return plan_from(read_document(path), path)
+
+
+def read_document(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES or not path.is_file():
             raise ExplorerError(
                 f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote."
             )
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ExplorerError(f"can't read {path}: {error.strerror}. Check the path.") from error
     except RecursionError:
-        raise ExplorerError(f"{path} is nested too deeply to be a plan. {again}") from None
+        raise ExplorerError(f"{path} is nested too deeply to be a plan. {_AGAIN}") from None
     except ValueError as error:
-        raise ExplorerError(f"{path} is cut short or is not JSON ({error}). {again}") from error
+        raise ExplorerError(f"{path} is cut short or is not JSON ({error}). {_AGAIN}") from error
+
+
+def plan_from(document: Any, path: Path) -> Plan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ExplorerError(f"{path} is not a plan. Pass the file that plan.save() wrote.")
     version = document.get("version")
@@ -63,5 +74,5 @@ def load(path: str | os.PathLike[str]) -> Plan:
         check_plan(plan)
     except (ExplorerError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {again}") from error
+        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {_AGAIN}") from error
     return plan

@@ -6,11 +6,13 @@ from explorer.errors import one_of, positive_int
 from explorer.graph import Graph, Operand, Value, ops
 from explorer.graph.dtypes import torch_dtype
 from explorer.schedule.pricing import OPTIMIZERS
-from explorer.schedule.program import Compute, Convert, Free, Program, Store, Update, Wait
+from explorer.schedule.program import Buffer, Compute, Convert, Free, Program, Store, Update, Wait
 from explorer.sharding.layout import Layout, Mesh
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
+
+_MAX_STREAMS = 8
 
 
 def _require(condition: object, what: str) -> None:
@@ -77,6 +79,16 @@ def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
     )
 
 
+def _check_steps(convert: Convert, source: Buffer, target: Buffer, values: dict[int, Value], mesh: Mesh) -> None:
+    chain = [source.layout, *(step.after for step in convert.steps)]
+    _require(source.value == target.value, "a conversion has wrong buffers")
+    _require(chain == [*(step.before for step in convert.steps), target.layout], "a conversion has wrong steps")
+    for step in convert.steps:
+        _check_layout(step.after, values[source.value], mesh)
+        _require(step.axes and set(step.axes) <= set(range(len(mesh))), "a step has wrong axes")
+    torch_dtype(convert.wire_dtype), torch_dtype(convert.dtype)
+
+
 def _check_program(program: Program, graph: Graph, values: dict[int, Value], mesh: Mesh) -> None:
     buffers = dict(enumerate(program.buffers))
     nodes = dict(enumerate(graph.nodes))
@@ -87,7 +99,8 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
         return [buffers[index].value for index in indices] == [value.id for value in wanted]
 
     ready, covered = set(program.sources.values()), set(program.sources)
-    pending: set[int] = set()
+    pending: dict[int, list[int]] = {}
+    _require(program.slowdown < 1, "its slowdown is not a share")
     _require(all(holds((b,), nodes[n].outputs) for n, b in program.sources.items()), "a source has the wrong buffer")
     for instruction in program.forward + program.backward + program.optimizer:
         match instruction:
@@ -99,24 +112,21 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
                 )
                 ready.update(outputs)
                 covered.add(node)
-            case Convert(node, source, target, steps):
-                value = values[buffers[source].value]
-                chain = [buffers[source].layout, *(step.after for step in steps)]
-                _require(
-                    node in nodes and source in ready and holds((target,), (value,)) and instruction.tasks,
-                    "a conversion has wrong buffers",
-                )
-                _require(
-                    chain == [*(step.before for step in steps), buffers[target].layout], "a conversion has wrong steps"
-                )
-                for step in steps:
-                    _check_layout(step.after, value, mesh)
-                    _require(step.axes and set(step.axes) <= set(range(len(mesh))), "a step has wrong axes")
-                torch_dtype(instruction.wire_dtype), torch_dtype(instruction.dtype)
-                (pending if instruction.background else ready).add(target)
+            case Convert():
+                _require(instruction.tasks and 0 <= instruction.stream < _MAX_STREAMS, "a conversion is malformed")
+                for part in instruction.parts:
+                    _require(
+                        part.node in nodes and part.source in ready and not (part is not instruction and part.riders),
+                        "a conversion has wrong buffers",
+                    )
+                    _check_steps(part, buffers[part.source], buffers[part.target], values, mesh)
+                keys = {part.bucket_key for part in instruction.parts}
+                _require(not instruction.riders or (len(keys) == 1 and None not in keys), "a bucket is malformed")
+                pending[instruction.target] = [part.target for part in instruction.parts]
+                if not instruction.background:
+                    ready.update(pending.pop(instruction.target))
             case Wait(index):
-                pending.remove(index)
-                ready.add(index)
+                ready.update(pending.pop(index))
             case Free(index):
                 ready.remove(index)
             case Store(node, index):

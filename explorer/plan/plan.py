@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
+from explorer.plan.recipe import Recipe
+from explorer.schedule.blocking import without_overlap
 from explorer.schedule.pricing import StepSettings
 from explorer.schedule.program import Convert, Program
 from explorer.schedule.simulator import Event, Simulation, simulate
@@ -16,16 +18,20 @@ from explorer.sharding.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
+    from explorer.plan.diff import Diff
+    from explorer.solver.explain import Explanation
+
 
 @dataclass(frozen=True)
 class Request:
     """The arguments of `solve` that shaped the search, with their defaults filled in."""
 
     memory_budget: int
-    recipe: str | None
+    recipe: Recipe | str | None
     recompute: str
     pins: dict[str, dict[str, str]]
     exhaustive: bool
+    target: str = "explorer"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,18 +76,45 @@ class Plan:
     def simulation(self) -> Simulation:
         return simulate(self.program, self.settings.grad_accum)
 
+    @cached_property
+    def before_overlap(self) -> Simulation:
+        """The same collectives in the same order, each blocking."""
+        accum = self.settings.grad_accum
+        return simulate(without_overlap(self.program, self.graph, accum), accum)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """`solve(plan.graph, plan.cluster, **plan.options)` gives this plan again."""
+        options = vars(self.request) | vars(self.settings)
+        if self.request.target != "explorer" and self.gap is not None:  # the search chose the recipe
+            options["recipe"] = None
+        return options
+
+    @property
+    def typical_error(self) -> float:
+        """The relative error that predicted step times like this one have had against published runs."""
+        from explorer.hardware.accuracy import typical_step_error
+
+        return typical_step_error(self.cluster)
+
     def layout(self, source: int) -> Layout:
         """How a parameter, buffer or input is stored, by its node."""
         return self.program.buffers[self.program.sources[source]].layout
 
+    def subjects(self, event: Event) -> list[Node]:
+        """The nodes whose tensors an event moves: for a gradient, its weight. A bucket has several."""
+        found = []
+        for part in event.instruction.parts if isinstance(event.instruction, Convert) else [event.instruction]:
+            node = self.graph.nodes[part.node]
+            if node.op == "gradient":
+                node = self.graph.nodes[node.args["target"]]
+            elif isinstance(part, Convert):
+                node = self.graph.producer[self.program.buffers[part.source].value]
+            found.append(node)
+        return found
+
     def subject(self, event: Event) -> Node:
-        """The node whose tensor an event moves: for a gradient, its weight."""
-        node = self.graph.nodes[event.instruction.node]
-        if node.op == "gradient":
-            return self.graph.nodes[node.args["target"]]
-        if isinstance(event.instruction, Convert):
-            return self.graph.producer[self.program.buffers[event.instruction.source].value]
-        return node
+        return self.subjects(event)[0]
 
     @property
     def placements(self) -> dict[str, dict[str, str]]:
@@ -111,6 +144,36 @@ class Plan:
         from explorer.plan.tables import memory_table
 
         return memory_table(self)
+
+    def explain(self, name: str) -> "Explanation":
+        """A node's or parameter's other placements, and what each would cost once its neighbours adapt."""
+        from explorer.solver.explain import explain
+
+        return explain(self, name)
+
+    def diff(self, other: "Plan") -> "Diff":
+        """What changes from this plan to `other`."""
+        from explorer.plan.diff import diff
+
+        return diff(self, other)
+
+    def compare(self, trace: Any, step: int | None = None) -> Any:
+        """One step of a `torch.profiler` trace, or of its file, beside the prediction."""
+        from explorer.traces.compare import compare
+
+        return compare(self, trace, step)
+
+    def to_torch(self) -> str:
+        """For a recipe or `target="fsdp2"`: Python source that imports only torch."""
+        from explorer.views.torch_source import to_torch
+
+        return to_torch(self)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write the predicted timeline as a trace that Perfetto opens."""
+        from explorer.views.perfetto import write_trace
+
+        return write_trace(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file that holds all that a replay needs, and no weights."""

@@ -1,6 +1,7 @@
 """A plan as pandas frames."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -11,7 +12,9 @@ from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Store, Wai
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
 
-_COLLECTIVE_COLUMNS = "kind axes bytes time exposed_before exposed limited_by moves start phase tensor node".split()
+_COLLECTIVE_COLUMNS = (
+    "kind axes bytes time exposed_before exposed limited_by moves start phase tensor node tensors".split()
+)
 
 
 def node_table(plan: "Plan") -> pd.DataFrame:
@@ -32,8 +35,9 @@ def node_table(plan: "Plan") -> pd.DataFrame:
             times[at, "exposed_comm_time"] += event.exposed
             label = f"{task.kind}({', '.join(names[axis] for axis in task.axes)})"
             collectives[at][label] = None
-            if (subject := plan.subject(event)).op == "parameter":
-                collectives[subject.id][label] = None
+            for subject in plan.subjects(event):
+                if subject.op == "parameter":
+                    collectives[subject.id][label] = None
         else:
             again = isinstance(event.instruction, Compute) and event.instruction.recomputed
             times[at, "recompute_time" if again else "time"] += task.time
@@ -76,8 +80,9 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
     rows = []
     for event in plan.simulation.events:
         if (task := event.task).link:
-            moved = moves.get(event.instruction.target, 0) if isinstance(event.instruction, Convert) else 0
-            limit = "hidden" if not event.exposed else "prefetch window" if moved else "dependency"
+            convert = event.instruction if isinstance(event.instruction, Convert) else None
+            moved = moves.get(convert.target, 0) if convert else 0
+            limit = "hidden" if not event.exposed else convert.limit if convert else "dependency"
             axes = tuple(plan.cluster.axis_names[axis] for axis in task.axes)
             rows.append(
                 (
@@ -93,6 +98,7 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
                     event.section,
                     plan.subject(event).name,
                     graph.nodes[event.instruction.node].name,
+                    len(convert.parts) if convert else 1,
                 )
             )
     return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
@@ -101,3 +107,8 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
 def memory_table(plan: "Plan") -> pd.DataFrame:
     rows = [(time, *sizes, sum(sizes)) for time, sizes in plan.simulation.memory]
     return pd.DataFrame(rows, columns=["time", *MEMORY_KINDS, "total"])
+
+
+def sweep_table(plans: Sequence["Plan"]) -> pd.DataFrame:
+    figures = ("memory_budget", "peak_memory", "step_time", "exposed_comm_time", "gap")
+    return pd.DataFrame([{"mesh": p.cluster.mesh} | {name: getattr(p, name) for name in figures} for p in plans])

@@ -35,12 +35,25 @@ class Collectives:
     def box(self, layout: Layout, shape: Shape) -> Box:
         return layout.box(shape, self.mesh, self.coordinates)
 
+    def group(self, axes: Sequence[int]) -> Any:
+        return self.groups[tuple(sorted(axes))]
+
+    def all_gather(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
+        if tensor.numel():
+            _all_gather(_bytes(output), _bytes(tensor), group=self.group(axes))
+
+    def reduce_scatter(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
+        if tensor.numel():
+            _reduce_scatter(output.view(-1), tensor.view(-1), group=self.group(axes))
+
+    def all_reduce(self, axes: Sequence[int], tensor: Tensor) -> None:
+        if tensor.numel():
+            dist.all_reduce(tensor, group=self.group(axes))
+
     def stack(self, axes: Sequence[int], tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dim."""
-        group = self.groups[tuple(sorted(axes))]
-        stacked = tensor.new_empty(group.size(), *tensor.shape)
-        if tensor.numel():
-            _all_gather(_bytes(stacked), _bytes(tensor.contiguous()), group=group)
+        stacked = tensor.new_empty(self.group(axes).size(), *tensor.shape)
+        self.all_gather(axes, stacked, tensor.contiguous())
         return stacked
 
     def take(self, step: Step, tensor: Tensor, shape: Shape, *, ours: bool) -> Tensor:
@@ -48,39 +61,36 @@ class Collectives:
         tensor = tensor.resolve_conj().resolve_neg()
         mine, wanted = self.box(step.before, shape), self.box(step.after, shape)
         if step.kind == "slice":
-            return tensor[_relative(wanted, mine)].clone(memory_format=torch.contiguous_format)
+            return tensor[relative(wanted, mine)].clone(memory_format=torch.contiguous_format)
         if step.kind == "mask":
             return torch.zeros_like(tensor) if any(self.coordinates[axis] for axis in step.axes) else tensor.clone()
-        group = self.groups[tuple(sorted(step.axes))]
         if step.kind == "all_reduce":
             tensor = tensor.contiguous() if ours else tensor.clone(memory_format=torch.contiguous_format)
-            if tensor.numel():
-                dist.all_reduce(tensor, group=group)
+            self.all_reduce(step.axes, tensor)
             return tensor
-        sources, targets = self._parts(step, step.before, shape), self._parts(step, step.after, shape)
+        sources, targets = self.parts(step, step.before, shape), self.parts(step, step.after, shape)
         if step.kind == "all_gather":
             dim = step.gathered_dim
             own = slice(0, tensor.shape[dim])
-            stacked = self.stack(step.axes, _pack(tensor, dim, [own], _longest(sources, dim))[0])
-            return _unpack(stacked, dim, [_relative(box, wanted)[dim] for box in sources])
+            stacked = self.stack(step.axes, pack(tensor, dim, [own], longest(sources, dim))[0])
+            return unpack(stacked, dim, [relative(box, wanted)[dim] for box in sources])
         dim = step.scattered_dim
         if step.kind == "all_to_all":
             other = step.gathered_dim
-            tensor = _pack(tensor, other, [slice(0, tensor.shape[other])], _longest(sources, other))[0]
-        sent = _pack(tensor, dim, [_relative(box, mine)[dim] for box in targets], _longest(targets, dim))
+            tensor = pack(tensor, other, [slice(0, tensor.shape[other])], longest(sources, other))[0]
+        sent = pack(tensor, dim, [relative(box, mine)[dim] for box in targets], longest(targets, dim))
         if step.kind == "reduce_scatter":
             received = sent.new_empty(sent.shape[1:])
-            if sent.numel():
-                _reduce_scatter(received.view(-1), sent.view(-1), group=group)
+            self.reduce_scatter(step.axes, received, sent)
             return received.narrow(dim, 0, shape_of(wanted)[dim])
         received = torch.empty_like(sent)
         if sent.numel():
-            dist.all_to_all_single(_bytes(received), _bytes(sent), group=group)
+            dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group(step.axes))
         del sent
         received = received.narrow(dim + 1, 0, shape_of(wanted)[dim])
-        return _unpack(received, other, [_relative(box, wanted)[other] for box in sources])
+        return unpack(received, other, [relative(box, wanted)[other] for box in sources])
 
-    def _parts(self, step: Step, layout: Layout, shape: Shape) -> list[Box]:
+    def parts(self, step: Step, layout: Layout, shape: Shape) -> list[Box]:
         """What each rank of the step's group holds in `layout`, in rank order."""
         ranges = [
             range(size) if axis in step.axes else [at]
@@ -110,11 +120,11 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _relative(box: Box, outer: Box) -> Box:
+def relative(box: Box, outer: Box) -> Box:
     return tuple(slice(part.start - base.start, part.stop - base.start) for part, base in zip(box, outer, strict=True))
 
 
-def _longest(boxes: list[Box], dim: int) -> int:
+def longest(boxes: list[Box], dim: int) -> int:
     return max(shape_of(box)[dim] for box in boxes)
 
 
@@ -122,7 +132,7 @@ def _end_to_end(parts: list[slice], length: int) -> bool:
     return all(part == slice(i * length, (i + 1) * length) for i, part in enumerate(parts))
 
 
-def _pack(tensor: Tensor, dim: int, parts: list[slice], length: int) -> Tensor:
+def pack(tensor: Tensor, dim: int, parts: list[slice], length: int) -> Tensor:
     """The parts of `dim`, each padded to `length`, along a new first dim. Even parts of dim 0 need no copy."""
     if _end_to_end(parts, length):
         return tensor.unflatten(dim, (len(parts), length)).movedim(dim, 0).contiguous()
@@ -132,7 +142,7 @@ def _pack(tensor: Tensor, dim: int, parts: list[slice], length: int) -> Tensor:
     return packed
 
 
-def _unpack(packed: Tensor, dim: int, parts: list[slice]) -> Tensor:
+def unpack(packed: Tensor, dim: int, parts: list[slice]) -> Tensor:
     if _end_to_end(parts, packed.shape[dim + 1]):
         return packed.movedim(0, dim).flatten(dim, dim + 1)
     pieces = sorted(zip(parts, packed, strict=True), key=lambda pair: pair[0].start)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Work = Callable[[], Tensor]
+Work = Callable[[], dict[int, Tensor]]  # gives tensors by buffer
 
 
 class Background:
@@ -32,7 +32,7 @@ class Background:
             result = work()
             done = self._stream.record_event()
 
-        def wait() -> Tensor:
+        def wait() -> dict[int, Tensor]:
             torch.cuda.current_stream().wait_event(done)
             return result
 

@@ -35,6 +35,7 @@ class _Watcher:
     def __init__(self, executor: Executor, clock: Clock) -> None:
         self.executor, self.clock = executor, clock
         self.marks: list[tuple[Instruction, Any, Any]] = []
+        self.in_flight: dict[int, Convert] = {}
         self.held: dict[int, tuple[int, int]] = {}
         self.users: Counter[tuple[int, int]] = Counter()
         self.live = sum(tensor.nbytes for optimizer in executor.optimizers.values() for tensor in optimizer.state)
@@ -55,8 +56,12 @@ class _Watcher:
             case Compute(outputs=made):
                 for buffer in made:
                     self._hold(buffer)
-            case Convert(target=buffer, background=False) | Wait(buffer):
-                self._hold(buffer)
+            case Convert(background=True):
+                self.in_flight[instruction.target] = instruction
+            case Convert() | Wait():
+                done = self.in_flight.pop(instruction.buffer) if isinstance(instruction, Wait) else instruction
+                for part in done.parts:
+                    self._hold(part.target)
             case Free(buffer):
                 self._release(buffer)
         self.peak = max(self.peak, self.live)

@@ -26,6 +26,7 @@ class StepSettings:
     optimizer: str = "adamw"
     reduce_dtype: str | None = None
     grad_accum: int = 1
+    compile: bool = False
 
 
 class Conversion(NamedTuple):
@@ -83,28 +84,29 @@ class Pricer:
         numbers = math.prod(shape) // shape[node.args["dim"]] if "dim" in node.args else 4 * shape[1]
         gathered = 4 * numbers * ranks(strategy.exchange, self.mesh)
         scan = streaming_time(self.cluster.gpu, math.prod(shape) * itemsize(node.inputs[0].dtype))
-        return Task("compute", scan), self._collective("all_gather", gathered, strategy.exchange)
+        return Task("compute", scan), self.collective("all_gather", gathered, strategy.exchange)
 
-    def use(self, value: Value, source: Layout, target: Layout) -> Conversion | None:
+    def use(self, value: Value, source: Layout, target: Layout, overwrites: bool = False) -> Conversion | None:
         """What it takes to use a value in another layout. A weight is cast before it is gathered."""
-        return self._conversion(value.shape, source, target, False, self.stored_dtype(value), value.dtype, value.dtype)
+        dtypes = self.stored_dtype(value), value.dtype, value.dtype
+        return self._conversion(value.shape, source, target, overwrites, *dtypes)
 
     def gradient(self, sink: Node, source: Layout, target: Layout) -> Conversion | None:
         """What it takes to reduce a gradient into the layout and dtype of its weight."""
         value, stored = sink.inputs[0], self.stored_dtype(self.graph.nodes[sink.args["target"]].outputs[0])
         wire = self.settings.reduce_dtype if source.partial and self.settings.reduce_dtype else value.dtype
-        return self._conversion(value.shape, source, target, self._has_one_reader(value), value.dtype, wire, stored)
+        return self._conversion(value.shape, source, target, self.has_one_reader(value), value.dtype, wire, stored)
 
-    def _has_one_reader(self, value: Value) -> bool:
+    def has_one_reader(self, value: Value) -> bool:
         maker = self.graph.producer[value.id]
         if len(self.graph.consumers[value.id]) > 1 or not maker.is_op:
             return False
-        return not maker.is_view or (maker.op == ops.RESHAPE and self._has_one_reader(maker.inputs[0]))
+        return not maker.is_view or (maker.op == ops.RESHAPE and self.has_one_reader(maker.inputs[0]))
 
     def store(self, sink: Node, layout: Layout) -> tuple[Task, ...]:
         if not self.is_accumulated(sink):
             return ()
-        return (self._copy(3 * self.nbytes(self.graph.nodes[sink.args["target"]].outputs[0], layout)),)
+        return (self.copy(3 * self.nbytes(self.graph.nodes[sink.args["target"]].outputs[0], layout)),)
 
     def is_accumulated(self, sink: Node) -> bool:
         """Whether the node adds its tensor to an accumulator. The others hold on to theirs."""
@@ -117,10 +119,10 @@ class Pricer:
         traffic = OPTIMIZERS[self.settings.optimizer][1] * self.nbytes(parameter.outputs[0], layout)
         return Task("compute", streaming_time(self.cluster.gpu, traffic))
 
-    def _copy(self, traffic: int) -> Task:
+    def copy(self, traffic: int) -> Task:
         return Task("copy", streaming_time(self.cluster.gpu, traffic))
 
-    def _collective(self, kind: str, nbytes: int, axes: tuple[int, ...]) -> Task:
+    def collective(self, kind: str, nbytes: int, axes: tuple[int, ...]) -> Task:
         time = self.cluster.collective_time(kind, nbytes, [self.cluster.axis_names[axis] for axis in axes])
         return Task(kind, time, "network" if self.cluster.span(axes).nodes > 1 else "node", axes, nbytes)
 
@@ -142,7 +144,7 @@ class Pricer:
 
         def copy(read: int, written: int) -> None:
             nonlocal held, peak
-            tasks.append(self._copy(read + written))
+            tasks.append(self.copy(read + written))
             held, peak = written, max(peak, held + written)
 
         if first != wire:
@@ -155,7 +157,7 @@ class Pricer:
             elif step.kind == "all_reduce":
                 if not held and not overwrites:  # it works in place
                     copy(before, before)
-                tasks.append(self._collective(step.kind, before, step.axes))
+                tasks.append(self.collective(step.kind, before, step.axes))
             else:
                 if step.kind == "all_to_all":
                     smaller = step.before._replace(
@@ -166,7 +168,7 @@ class Pricer:
                     sent, received = (before, count * before) if step.kind == "all_gather" else (count * after, after)
                 if step.kind != "all_gather" and not is_contiguous(step, step.scattered_dim, sent == before):
                     copy(before, sent)
-                tasks.append(self._collective(step.kind, max(sent, received), step.axes))
+                tasks.append(self.collective(step.kind, max(sent, received), step.axes))
                 held, peak = received, max(peak, held + received)
                 if step.kind != "reduce_scatter" and not is_contiguous(step, step.gathered_dim, received == after):
                     copy(received, after)

@@ -1,5 +1,6 @@
 """The ordered instructions of one rank. The simulator times them, the views draw them and the runtime runs them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -8,6 +9,9 @@ from explorer.sharding.layout import Layout
 
 MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "buffers"]
 MEMORY_KINDS: tuple[MemoryKind, ...] = ("weights", "gradients", "optimizer", "activations", "buffers")
+# What kept a collective from being hidden any further.
+Limit = Literal["dependency", "memory", "collective"]
+BLOCKING, WEIGHT_STREAM, ACTIVATION_STREAM = range(3)
 
 
 class Task(NamedTuple):
@@ -45,9 +49,11 @@ class Compute:
 class Convert:
     """Cast to `wire_dtype`, take the steps, and cast to `dtype`, for the sake of `node`.
 
-    In the background it runs beside the compute, after earlier ones there, and `target` is ready after its `Wait`.
+    On a background `stream` it runs beside the compute, after earlier ones there, and is done after its `Wait`.
     If it `overwrites`, nothing else reads the source, and an all-reduce works in place. `scratch` is what it allocates
     beyond its target until it is done, which is negative where the target takes over the source's memory.
+
+    `riders` are the other conversions of a bucket. They share this one's collectives, `scratch`, `tasks` and `Wait`.
     """
 
     node: int
@@ -56,10 +62,32 @@ class Convert:
     steps: tuple[Step, ...]
     wire_dtype: str
     dtype: str
-    background: bool
+    stream: int
     overwrites: bool
     scratch: int
     tasks: tuple[Task, ...]
+    riders: tuple["Convert", ...] = ()
+    limit: Limit = "dependency"
+
+    @property
+    def parts(self) -> tuple["Convert", ...]:
+        return (self, *self.riders)
+
+    @property
+    def background(self) -> bool:
+        return self.stream != BLOCKING
+
+    @property
+    def communicates(self) -> bool:
+        return any(step.is_collective for step in self.steps)
+
+    @property
+    def bucket_key(self) -> Hashable | None:
+        """Equal for conversions that can share a bucket, and None for one that can't be in any."""
+        kinds = tuple((step.kind, tuple(sorted(step.axes))) for step in self.steps)
+        if not kinds or any(kind not in ("all_gather", "reduce_scatter", "all_reduce") for kind, _ in kinds):
+            return None
+        return kinds, self.wire_dtype, self.dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +129,7 @@ class Program:
         sources: The buffer of each node through which a tensor enters. They stay for the whole step.
         optimizer_bytes: The optimizer's state.
         accumulator_bytes: The gradients that are held across micro-steps.
+        slowdown: The share of the GPU that a collective takes from the compute beside it.
     """
 
     ranks: tuple[int, int]
@@ -108,6 +137,7 @@ class Program:
     sources: dict[int, int]
     optimizer_bytes: int
     accumulator_bytes: int
+    slowdown: float
     forward: tuple[Instruction, ...]
     backward: tuple[Instruction, ...]
     optimizer: tuple[Instruction, ...]

@@ -1,13 +1,12 @@
 """The predicted timeline and memory of a program.
 
-A rank has a compute stream and a background stream, each in order. A link carries one collective's bytes at a time,
-a blocking one's first. A background collective slows the compute a little, and a background copy takes the whole GPU.
+A rank has a compute stream and background streams, each in order. Collectives on the same link share it equally. A
+background collective slows the compute a little, and a background copy takes the whole GPU.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from explorer.hardware.network import COMPUTE_SLOWDOWN
 from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Free, Program, Store, Task, Update, Wait
 
 
@@ -45,85 +44,105 @@ class Simulation:
 
 
 class _Streams:
-    def __init__(self, result: Simulation) -> None:
-        self.result = result
+    def __init__(self, result: Simulation, slowdown: float) -> None:
+        self.result, self.slowdown = result, slowdown
         self.now = 0.0
-        self.background: deque[Event] = deque()
+        self.queues: dict[int, deque[Event]] = defaultdict(deque)
+        self.rates: list[tuple[Event, float, deque[Event]]] = []  # of the background streams that are busy
+        self.front: Event | None = None
+        self.front_rate = 1.0
 
     def run(self, event: Event) -> None:
         event.start = self.now
+        if event.task.link:
+            self._share(event)
         while event.left > 0:
-            self._advance(event)
+            if self.rates or event.task.link:
+                self._advance(event, event)
+            else:
+                self.now, event.left = self.now + event.left, 0.0
         event.end = self.now
+        if event.task.link:
+            self._share(None)
 
-    def wait(self, event: Event) -> None:
+    def start(self, stream: int, events: list[Event]) -> None:
+        self.queues[stream] += events
+        self._share(None)
+
+    def wait(self, stream: int, event: Event) -> None:
         while event.left > 0:
-            self._advance(None)
+            self._advance(None, self.queues[stream][0])
 
-    def _advance(self, front: Event | None) -> None:
-        """Move on until one of the two streams finishes a task."""
-        back = self.background[0] if self.background else None
-        front_rate = back_rate = 1.0
-        if front and back:
-            if front.task.link and front.task.link == back.task.link:
-                back_rate = 0.0
-            elif not front.task.link:
-                front_rate = 1 - COMPUTE_SLOWDOWN if back.task.link else 0.0
-        running = [(event, rate) for event, rate in ((front, front_rate), (back, back_rate)) if event and rate]
-        span = min(event.left / rate for event, rate in running)
-        for event, rate in running:
-            event.left = 0.0 if event.left / rate <= span else event.left - span * rate
-        if all(event.task.link for event, _ in running):
-            running[0][0].exposed += span
+    def _share(self, blocking: Event | None) -> None:
+        """Set the rates, given the blocking collective that is running, if any."""
+        heads = [(queue[0], queue) for queue in self.queues.values() if queue]
+        links = [event.task.link for event, _ in heads] + ([blocking.task.link] if blocking else [])
+        self.front = blocking
+        self.rates = [(event, 1 / links.count(event.task.link), queue) for event, queue in heads]
+        if blocking:
+            self.front_rate = 1 / links.count(blocking.task.link)
+        else:
+            self.front_rate = 0.0 if "" in links else 1 - self.slowdown
+        for event, _ in heads:
+            event.start = self.now if event.start < 0 else event.start
+
+    def _advance(self, front: Event | None, awaited: Event) -> None:
+        """Move on until one of the streams finishes a task."""
+        own = front.left / self.front_rate if front and self.front_rate else float("inf")
+        span = min([own, *(event.left / rate for event, rate, _ in self.rates)])
+        if (front is None or front.task.link) and all(event.task.link for event, _, _ in self.rates):
+            awaited.exposed += span
             stalls = self.result.stalls
             start = stalls.pop()[0] if stalls and stalls[-1][1] == self.now else self.now
             stalls.append((start, self.now + span))
-        if back and back_rate and back.start < 0:
-            back.start = self.now
         self.now += span
-        if back and back.left <= 0:
-            self.background.popleft().end = self.now
+        if front:
+            front.left = 0.0 if own <= span else front.left - span * self.front_rate
+        finished = False
+        for event, rate, queue in self.rates:
+            event.left = 0.0 if event.left / rate <= span else event.left - span * rate
+            if event.left <= 0:
+                queue.popleft().end, finished = self.now, True
+        if finished:
+            self._share(self.front)
 
 
 def simulate(program: Program, grad_accum: int) -> Simulation:
-    result = Simulation()
-    streams = _Streams(result)
+    result, buffers = Simulation(), program.buffers
+    streams = _Streams(result, program.slowdown)
     live = dict.fromkeys(MEMORY_KINDS, 0) | {
         "optimizer": program.optimizer_bytes,
         "gradients": program.accumulator_bytes,
     }
-    in_flight: dict[int, tuple[Event, int]] = {}
-
-    def change(buffer: int, sign: int) -> None:
-        live[program.buffers[buffer].kind] += sign * program.buffers[buffer].nbytes
-
+    in_flight: dict[int, tuple[Convert, Event]] = {}
     for buffer in program.sources.values():
-        change(buffer, +1)
+        live[buffers[buffer].kind] += buffers[buffer].nbytes
     result.memory.append((0.0, tuple(live.values())))
     for section, instructions in program.sections.items():
         began, first_event = streams.now, len(result.events)
         for position, instruction in enumerate(instructions):
             if isinstance(instruction, Free):
-                change(instruction.buffer, -1)
+                live[buffers[instruction.buffer].kind] -= buffers[instruction.buffer].nbytes
                 continue
             if isinstance(instruction, Wait):
-                last, scratch = in_flight.pop(instruction.buffer)
-                streams.wait(last)
-                live["buffers"] -= scratch
+                started, last = in_flight.pop(instruction.buffer)
+                streams.wait(started.stream, last)
+                live["buffers"] -= started.scratch
                 continue
             events = [Event(instruction, section, position, task, left=task.time) for task in instruction.tasks]
             result.events += events
             if isinstance(instruction, Compute):
                 for buffer in instruction.outputs:
-                    change(buffer, +1)
+                    live[buffers[buffer].kind] += buffers[buffer].nbytes
             elif isinstance(instruction, Convert):
-                change(instruction.target, +1)
+                for part in instruction.parts:
+                    live[buffers[part.target].kind] += buffers[part.target].nbytes
                 live["buffers"] += instruction.scratch
             if (row := tuple(live.values())) != result.memory[-1][1]:
                 result.memory.append((streams.now, row))
             if isinstance(instruction, Convert) and instruction.background:
-                streams.background += events
-                in_flight[instruction.target] = events[-1], instruction.scratch
+                streams.start(instruction.stream, events)
+                in_flight[instruction.target] = instruction, events[-1]
                 continue
             for event in events:
                 streams.run(event)

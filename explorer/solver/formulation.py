@@ -62,7 +62,7 @@ class Formulation:
 
         accum = pricer.settings.grad_accum
         unit = (self._least_compute or 1e-6) / TIME_SCALE
-        time, unhidden, self.window_kinds = self.ledger.step_time(self.model, unit)
+        time, unhidden, self.window_kinds = self.ledger.step_time(self.model, unit, pricer.cluster.compute_slowdown)
         self.seconds = accum * unit  # per unit of the objective
         self.time = time + 1 / self.seconds * updates
         self.ties = _HIDDEN_WORK * unhidden + Expr(dict.fromkeys(self.model.helpers, _HELPERS))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from explorer.hardware.network import COMPUTE_SLOWDOWN
 from explorer.schedule.program import Task
 from explorer.schedule.windows import Window
 from explorer.solver.linear import ZERO, Expr, Model, total, weighted
@@ -49,7 +48,7 @@ class Ledger:
         if nbytes is not ZERO and first <= last:
             self._spans.append((self._sizes.setdefault(nbytes, len(self._sizes)), first, last + 1))
 
-    def step_time(self, model: Model, unit: float) -> tuple[Expr, Expr, list[int]]:
+    def step_time(self, model: Model, unit: float, slowdown: float) -> tuple[Expr, Expr, list[int]]:
         """The time of all windows, the same with nothing hidden, and for each window the first one like it.
 
         A window costs the largest of: its compute and blocking collectives, its background stream, and each link.
@@ -67,7 +66,7 @@ class Ledger:
             )
             time = total([*front, back.gpu])
             if (hidden := back.node + back.network) is not ZERO:
-                bounds = [time + COMPUTE_SLOWDOWN * hidden, back.gpu + hidden]
+                bounds = [time + slowdown * hidden, back.gpu + hidden]
                 bounds += [
                     mine + other for mine, other in zip(front[1:], back[1:], strict=True) if ZERO not in (mine, other)
                 ]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from explorer.schedule.lowering import lower
+from explorer.schedule.arrange import arrange
+from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer
-from explorer.schedule.program import Program
-from explorer.schedule.simulator import Simulation, simulate
+from explorer.schedule.simulator import simulate
 from explorer.solver.formulation import Formulation
+from explorer.solver.found import Found, OutOfTime
 from explorer.solver.highs import Answer, Highs
 from explorer.solver.lazy_rows import LazyRows
 from explorer.solver.linear import Expr
@@ -23,23 +24,13 @@ _NEARBY_NODES = 200
 _TIGHTENINGS = 6
 
 
-class OutOfTime(Exception):
-    """The time ran out before there was any plan."""
-
-
 @dataclass(frozen=True)
-class Found:
+class Choice:
     """`objective` is the MILP's own figure for the step time, and `bound` the least that it could be."""
 
     solution: np.ndarray
-    program: Program
-    simulation: Simulation
     objective: float
     bound: float
-
-    @property
-    def peak(self) -> int:
-        return sum(self.simulation.peak.values())
 
     @property
     def gap(self) -> float:
@@ -55,26 +46,36 @@ class Search:
         self._highs = Highs(self.problem.model)
         _, self._gap, self._nodes = next(row for row in _EFFORT if len(self.problem.model.upper) <= row[0])
         self._nodes = 2**31 - 1 if exhaustive else self._nodes
-        self._smallest: Found | None = None
+        self._smallest: Choice | None = None
+
+    def unconstrained(self) -> Decisions:
+        """The fastest decisions, whatever their memory."""
+        choice = self._minimize(self.problem.time + self.problem.ties, math.inf, math.inf)
+        assert choice is not None
+        return self.problem.decisions(choice.solution)
 
     def fastest(self, budget: float, deadline: float = math.inf) -> Found | None:
         """The fastest plan within the budget, or None if `smallest` is over it."""
         limit, objective = budget, self.problem.time + self.problem.ties
         for attempt in range(_TIGHTENINGS):
-            if (found := self._minimize(objective, limit, deadline)) is None:
+            if (choice := self._minimize(objective, limit, deadline)) is None:
                 break
-            if found.peak <= budget:
+            if (found := self._scheduled(choice, budget)).peak <= budget:
                 return found
-            limit = min(limit, self._model_peak(found)) - (found.peak - budget) * 2**attempt
+            limit = min(limit, self._model_peak(choice)) - (found.peak - budget) * 2**attempt
         # The MILP's memory is an upper bound in places, so the smallest plan may fit where the MILP finds none.
-        if (smallest := self.smallest(deadline)).peak > budget:
+        smallest = self._least(deadline)
+        if (found := self._scheduled(replace(smallest, bound=0.0), budget)).peak > budget:
             if smallest is not self._smallest:  # its search was cut short, so this proves nothing
                 raise OutOfTime
             return None
-        found = self._minimize(objective, self._model_peak(smallest), deadline)
-        return found if found and found.peak <= budget else replace(smallest, bound=found.bound if found else 0.0)
+        choice = self._minimize(objective, self._model_peak(smallest), deadline)
+        return faster if choice and (faster := self._scheduled(choice, budget)).peak <= budget else found
 
     def smallest(self, deadline: float = math.inf) -> Found:
+        return self._scheduled(self._least(deadline), 0)
+
+    def _least(self, deadline: float) -> Choice:
         objective = self.problem.peak + 1e-2 * self._gap * self.problem.time + self.problem.ties
         if (found := self._smallest or self._minimize(objective, None, deadline)) is None:
             raise OutOfTime
@@ -82,7 +83,7 @@ class Search:
             self._smallest = found
         return found
 
-    def _minimize(self, objective: Expr, limit: float | None, deadline: float) -> Found | None:
+    def _minimize(self, objective: Expr, limit: float | None, deadline: float) -> Choice | None:
         """The LP first, which is often integral. Then the MILP over only the options that the LP uses, and last,
         if that leaves a gap, over all of them."""
         rows = LazyRows(self.problem, self._highs, objective, limit, deadline)
@@ -90,7 +91,7 @@ class Search:
         if relaxed.solution is None:
             return None
         if self._highs.is_integral(relaxed.solution):
-            return self._simulated(relaxed.solution, relaxed.bound)
+            return self._choice(relaxed.solution, relaxed.bound)
 
         def near(*solutions: np.ndarray) -> Answer:
             unused = self.problem.unused_options(sum(solutions, np.zeros(1)))
@@ -99,7 +100,7 @@ class Search:
         best, bound = near(relaxed.solution), relaxed.bound
         if best.solution is None and limit is not None:
             # Close to the least memory, plans are hard to come by. The smallest is one, and leads to others.
-            smallest = self.smallest(deadline)
+            smallest = self._least(deadline)
             if self._model_peak(smallest) > limit + 0.5:
                 return None
             start = Answer(smallest.solution, float(rows.costs @ smallest.solution), bound)
@@ -109,14 +110,15 @@ class Search:
             whole = rows.solve(mip_rel_gap=self._gap, **cutoff)
             best = min(best, whole, key=lambda answer: answer.value)
             bound = max(bound, min(whole.bound, best.value))
-        return None if best.solution is None else self._simulated(best.solution, bound)
+        return None if best.solution is None else self._choice(best.solution, bound)
 
-    def _model_peak(self, found: Found) -> float:
-        return float(self.problem.memory.profile(found.solution).max())
+    def _model_peak(self, choice: Choice) -> float:
+        return float(self.problem.memory.profile(choice.solution).max())
 
-    def _simulated(self, solution: np.ndarray, bound: float) -> Found:
-        problem = self.problem
-        program = lower(self.space.windows, problem.decisions(solution), self.pricer)
-        figures = problem.time.at(solution), bound - problem.ties.at(solution)
-        simulation = simulate(program, self.pricer.settings.grad_accum)
-        return Found(solution, program, simulation, *(float(figure * problem.seconds) for figure in figures))
+    def _choice(self, solution: np.ndarray, bound: float) -> Choice:
+        figures = self.problem.time.at(solution), bound - self.problem.ties.at(solution)
+        return Choice(solution, *(float(figure * self.problem.seconds) for figure in figures))
+
+    def _scheduled(self, choice: Choice, budget: float) -> Found:
+        program = arrange(lower(self.space.windows, self.problem.decisions(choice.solution), self.pricer), budget)
+        return Found(program, simulate(program, self.pricer.settings.grad_accum), choice.gap)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import threading
 import time
 import warnings
 from collections.abc import Mapping
@@ -14,18 +15,22 @@ from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, one
 from explorer.graph import Graph
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import GPU, Cluster
-from explorer.hardware.work import FLOP_COUNTS
 from explorer.plan.plan import Plan, Request
+from explorer.plan.recipe import Recipe
+from explorer.progress import progress
 from explorer.schedule.pricing import OPTIMIZERS, Pricer, StepSettings
-from explorer.sharding.signature import RULES
+from explorer.solver.cache import cached
+from explorer.solver.found import Found, OutOfTime
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.pins import normalize_pins
 from explorer.solver.recipes import RECIPES
-from explorer.solver.search import OutOfTime, Search
+from explorer.solver.search import Search
 from explorer.solver.space import RECOMPUTE, space_of
+from explorer.solver.stock import best_stock, priced_recipe
 from explorer.units import format_bytes, parse_bytes
 
-_SEARCHES_KEPT = 6
+TARGETS = ("explorer", "fsdp2")
+_solving = threading.RLock()  # the widget solves on threads, and what a graph keeps is shared
 
 
 def solve(
@@ -34,7 +39,7 @@ def solve(
     *,
     memory_budget: float | str | None = None,
     tf32: bool | None = None,
-    recipe: str | None = None,
+    recipe: Recipe | str | None = None,
     recompute: str | None = None,
     pins: Mapping[str, Mapping[str, Any]] | None = None,
     optimizer: str = "adamw",
@@ -50,12 +55,14 @@ def solve(
     Args:
         memory_budget: Bytes, or a string such as "70GiB". By default the GPU's memory less a tenth and 2 GiB.
         tf32: Whether float32 matmuls, convolutions and attention use tf32. None reads torch's current setting.
-        recipe: Price "ddp", "fsdp", "hsdp" or "fsdp+tp" instead of searching.
+        recipe: Price "ddp", "fsdp", "hsdp", "fsdp+tp" or a `Recipe` instead of searching.
         recompute: "auto" (a search's default), "none" (a recipe's), "selective" or "full".
         pins: A glob of parameter or node names to placements, as in `{"*.up_proj.weight": {"tp": "S(0)"}}`.
         optimizer: "adamw", "adam" or "sgd".
         reduce_dtype: The dtype in which gradients are reduced. By default the one in which they are computed.
         grad_accum: How many times a step runs the captured batch.
+        compile: Price the local compute as torch.compile fuses it.
+        target: "fsdp2" searches only what stock PyTorch can run, for `plan.to_torch()`.
         time_limit: Seconds for the solver. When they run out, the best plan so far is returned with its gap.
         exhaustive: Give every node every strategy, with no folding or pruning. For small graphs.
 
@@ -64,8 +71,8 @@ def solve(
     """
     if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
         raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
-    if compile or target != "explorer":
-        raise ExplorerError("only eager plans for Explorer's own runtime are supported. Leave out compile and target.")
+    if compile not in (True, False):
+        raise ExplorerError(f"compile must be True or False, not {compile!r}.")
     if tf32 not in (None, True, False):
         raise ExplorerError(f"tf32 must be True, False or None, not {tf32!r}.")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
@@ -75,31 +82,65 @@ def solve(
         one_of("optimizer", optimizer, OPTIMIZERS),
         None if reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", reduce_dtype)),
         positive_int("grad_accum", grad_accum),
+        bool(compile),
     )
     request = Request(
         default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget),
-        None if recipe is None else one_of("recipe", recipe, RECIPES),
+        recipe if recipe is None or isinstance(recipe, Recipe) else one_of("recipe", recipe, RECIPES),
         one_of("recompute", ("none" if recipe else "auto") if recompute is None else recompute, RECOMPUTE),
         normalize_pins(pins, cluster),
         bool(exhaustive),
+        one_of("target", target, TARGETS),
     )
-    search = search_for(graph, cluster, settings, request)
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-    try:
-        if (found := search.fastest(request.memory_budget, deadline)) is None:
-            raise _infeasible(search, request, memory_budget, deadline)
-    except OutOfTime:
-        raise ExplorerError(
-            f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
-        ) from None
+    with _solving, progress("Solving", 2) as bar:
+        try:
+            request, found = _best(graph, cluster, settings, request, deadline)
+            bar.advance()
+            if found.peak > request.memory_budget:
+                raise _infeasible(Pricer(graph, cluster, settings), request, found, memory_budget, deadline)
+        except OutOfTime:
+            raise ExplorerError(
+                f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
+            ) from None
     unknown = unknown_ops(graph, found.simulation)
-    for note in unknown:
-        warnings.warn(note, ExplorerWarning, stacklevel=2)
+    if threading.current_thread() is threading.main_thread():
+        for note in unknown:
+            warnings.warn(note, ExplorerWarning, stacklevel=2)
     notes = (*unknown, *hardware_notes(graph, cluster, request.memory_budget))
-    times = found.simulation.step_time, found.simulation.exposed_comm_time
-    return Plan(
-        graph, cluster, settings, request, (found.program,), *times, found.peak, None if recipe else found.gap, notes
-    )
+    times = found.time, found.simulation.exposed_comm_time
+    plan = Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, found.gap, notes)
+    vars(plan)["simulation"] = found.simulation
+    return plan
+
+
+def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:
+    """The smallest budget that solves with these options of `solve`."""
+    try:
+        return solve(graph, cluster, **options | {"memory_budget": 1}).peak_memory
+    except InfeasibleError as error:
+        return error.min_memory
+
+
+def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
+    """Each recipe that differs from the others on this mesh, with each `recompute` setting."""
+    axes = [size for size in cluster.shape if size > 1]
+    names = ["ddp", *(["fsdp"] if axes else [])]
+    names += ["hsdp"] if len(axes) > 1 and cluster.shape[0] > 1 else []
+    names += ["fsdp+tp"] if cluster.shape[-1] > 1 else []
+    return [(name, how) for name in names for how in (("none", "selective", "full") if graph.training else ("none",))]
+
+
+def _best(
+    graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
+) -> tuple[Request, Found]:
+    """The fastest that fits, or else the smallest."""
+    if request.recipe:
+        return request, priced_recipe(graph, cluster, settings, request)
+    if request.target == "fsdp2":
+        return best_stock(graph, cluster, settings, request, deadline)
+    search = search_for(graph, cluster, settings, request)
+    return request, search.fastest(request.memory_budget, deadline) or search.smallest(deadline)
 
 
 def default_budget(gpu: GPU) -> int:
@@ -109,18 +150,15 @@ def default_budget(gpu: GPU) -> int:
 
 def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Search:
     """The last few problems stay with their graph, so that a new budget does not build one again."""
-    rules = (*RULES.values(), *FLOP_COUNTS.values())
-    key = (cluster, settings, repr(replace(request, memory_budget=0)), rules)
-    if key not in graph.derived:
-        space = space_of(graph, cluster, request.pins, request.recipe, request.recompute, request.exhaustive)
-        graph.derived[key] = Search(space, Pricer(graph, cluster, settings), request.exhaustive)
-        if len(graph.derived) > _SEARCHES_KEPT:
-            del graph.derived[next(iter(graph.derived))]
-    return graph.derived[key]
+
+    def make() -> Search:
+        space = space_of(graph, cluster, request.pins, None, request.recompute, request.exhaustive)
+        return Search(space, Pricer(graph, cluster, settings), request.exhaustive)
+
+    return cached(graph, "searches", (cluster, settings, repr(replace(request, memory_budget=0))), make, keep=16)
 
 
-def _infeasible(search: Search, request: Request, typed: object, deadline: float) -> InfeasibleError:
-    smallest = search.smallest(deadline)
+def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object, deadline: float) -> InfeasibleError:
     need = format_bytes(smallest.peak, round_up=True)
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
     what = f"the recipe {request.recipe!r} does not fit" if request.recipe else "no plan fits"
@@ -128,12 +166,13 @@ def _infeasible(search: Search, request: Request, typed: object, deadline: float
     if isinstance(typed, numbers.Real) and float(typed) <= 1024:
         lines.append(f'A number is bytes: did you mean memory_budget="{float(typed):g}GiB"?')
     if request.pins:
-        pricer = search.pricer
-        free = search_for(pricer.graph, pricer.cluster, pricer.settings, replace(request, pins={})).smallest(deadline)
+        _, free = _best(
+            pricer.graph, pricer.cluster, pricer.settings, replace(request, pins={}, memory_budget=0), deadline
+        )
         if free.peak < smallest.peak:
             without = format_bytes(free.peak, round_up=True)
             lines.append(f"Without the pins {', '.join(map(repr, request.pins))}, the smallest needs {without}.")
     fixes = [f'Raise memory_budget to "{need.replace(" ", "")}"', "add GPUs"]
-    fixes += ['pass recompute="auto"'] if request.recompute != "auto" and search.pricer.graph.training else []
+    fixes += ['pass recompute="auto"'] if request.recompute != "auto" and pricer.graph.training else []
     lines.append(f"{', '.join(fixes)}, or capture a smaller batch.")
     return InfeasibleError("\n  ".join(lines), smallest.peak)

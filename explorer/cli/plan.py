@@ -1,25 +1,15 @@
-"""`python -m explorer plan` and `python -m explorer replay`."""
+"""`python -m explorer plan`."""
 
 import argparse
-import importlib
 import os
 import re
-import sys
-from collections.abc import Sequence
+from typing import Any
 
 import explorer
 from explorer.errors import ExplorerError
 
-MAX_CHECK_ERROR = 1e-4  # in float32; a 16-bit step is reported, and not judged
 
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m explorer", description="Plan how to shard a model, and run the plan."
-    )
-    parser.add_argument("--version", action="version", version=explorer.__version__)
-    commands = parser.add_subparsers(required=True, metavar="{plan,replay}")
-
+def add_parser(commands: Any) -> None:
     plan = commands.add_parser("plan", help="find a plan for a transformers model, and write it and its report")
     plan.set_defaults(run=_plan)
     plan.add_argument("model", help="a hub name, a folder, a config.json, or llama3-8b, llama3-70b or llama3-405b")
@@ -40,23 +30,6 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--time-limit", type=float, help="seconds for the solver")
     plan.add_argument("--report", default="report.html", help="where to write the report (default: %(default)s)")
     plan.add_argument("--plan", default="plan.json", help="where to write the plan (default: %(default)s)")
-
-    replay = commands.add_parser("replay", help="run a plan file, alone or under torchrun")
-    replay.set_defaults(run=_replay)
-    replay.add_argument("plan", help="a file from `plan` or from plan.save()")
-    replay.add_argument("--device", default="cuda", help="cuda or cpu (default: %(default)s)")
-    replay.add_argument("--mode", default="auto", help="auto, all_ranks or one_rank")
-    replay.add_argument("--steps", type=int, default=5, help="timed steps (default: %(default)s)")
-    replay.add_argument("--check", action="store_true", help="compare with the unsharded step")
-    replay.add_argument(
-        "--import",
-        dest="modules",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="import a module that defines and registers your own ops",
-    )
-    return parser
 
 
 def _mesh(text: str) -> dict[str, int]:
@@ -88,41 +61,3 @@ def _plan(args: argparse.Namespace) -> int:
     print(plan)
     print(f"Wrote {plan.save(args.plan)} and {plan.to_html(args.report)}")
     return 0
-
-
-def _replay(args: argparse.Namespace) -> int:
-    from explorer.runtime.replay import replay_under_torchrun
-
-    for module in args.modules:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ExplorerError(f"can't import {module!r}: {error}. Put its folder on PYTHONPATH.") from error
-    plan = explorer.load(args.plan)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        run = replay_under_torchrun(plan, args.device, args.steps, args.check)
-    else:
-        run = explorer.run_on_gpus(plan, device=args.device, mode=args.mode, steps=args.steps, check=args.check)
-    if run is None:
-        return 0
-    print(run)
-    exact = (
-        not any(node.dtype in ("float16", "bfloat16") for node in plan.graph.nodes) and not plan.settings.reduce_dtype
-    )
-    if exact and (run.device == "CPU" or not plan.tf32) and (run.max_error or 0) > MAX_CHECK_ERROR:
-        print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
-        return 1
-    return 0
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(arguments)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")  # for consoles that lack × and µ
-    try:
-        return args.run(args)
-    except ExplorerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130

@@ -1,0 +1,76 @@
+"""Running a bucket: several conversions through one flat buffer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from explorer.graph.dtypes import torch_dtype
+from explorer.runtime.collectives import Collectives, longest, pack, relative, unpack
+from explorer.schedule.program import Convert
+from explorer.sharding.conversion import Step
+from explorer.sharding.layout import Shape, ranks, shape_of
+
+
+def run_bucket(stream: Collectives, bucket: Convert, tensors: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    """The result of each part. Those of a reduction are views of one buffer."""
+    wire, dtype = torch_dtype(bucket.wire_dtype), torch_dtype(bucket.dtype)
+    tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+    flat: Tensor | None = None  # the buffer that `tensors` are views of, if they are
+    for steps in zip(*(part.steps for part in bucket.parts), strict=True):
+        if steps[0].kind == "all_gather":
+            flat, tensors = None, _gather(stream, steps, tensors, shapes, wire)
+        elif steps[0].kind == "reduce_scatter":
+            flat, tensors = _reduce_scatter(stream, steps, tensors, shapes, wire)
+        else:
+            if flat is None:
+                sizes = [tensor.numel() for tensor in tensors]
+                flat = torch.cat([t.reshape(-1) for t in tensors], out=tensors[0].new_empty(sum(sizes), dtype=wire))
+                tensors = [part.view(t.shape) for part, t in zip(flat.split(sizes), tensors, strict=True)]
+            stream.all_reduce(steps[0].axes, flat)
+    if flat is None:
+        return [tensor.to(dtype) for tensor in tensors]
+    start, cast = flat.storage_offset(), flat.to(dtype)
+    return [cast.as_strided(t.shape, t.stride(), cast.storage_offset() + t.storage_offset() - start) for t in tensors]
+
+
+def _gather(
+    stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
+) -> list[Tensor]:
+    axes, padded, parts = steps[0].axes, [], []
+    for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
+        dim, sources = step.gathered_dim, stream.parts(step, step.before, shape)
+        padded.append(pack(tensor, dim, [slice(0, tensor.shape[dim])], longest(sources, dim))[0])
+        parts.append([relative(box, stream.box(step.after, shape))[dim] for box in sources])
+    sizes, count = [tensor.numel() for tensor in padded], ranks(axes, stream.mesh)
+    flat = tensors[0].new_empty(count, sum(sizes), dtype=wire)
+    own = torch.cat([tensor.view(-1) for tensor in padded], out=flat[stream.group(axes).rank()])
+    stream.all_gather(axes, flat, own)
+    pieces = torch.split_with_sizes_copy(flat, sizes, dim=1)
+    del flat, own
+    return [
+        unpack(piece.view(count, *tensor.shape), step.gathered_dim, slices)
+        for piece, tensor, step, slices in zip(pieces, padded, steps, parts, strict=True)
+    ]
+
+
+def _reduce_scatter(
+    stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
+) -> tuple[Tensor, list[Tensor]]:
+    axes, packed = steps[0].axes, []
+    for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
+        dim, targets = step.scattered_dim, stream.parts(step, step.after, shape)
+        mine = stream.box(step.before, shape)
+        packed.append(pack(tensor, dim, [relative(box, mine)[dim] for box in targets], longest(targets, dim)))
+    padded = [tensor.shape[1:] for tensor in packed]
+    sizes, count = [math.prod(shape) for shape in padded], ranks(axes, stream.mesh)
+    sent = tensors[0].new_empty(count, sum(sizes), dtype=wire)
+    torch.cat([tensor.view(count, size) for tensor, size in zip(packed, sizes, strict=True)], dim=1, out=sent)
+    del packed
+    flat = sent.new_empty(sum(sizes))
+    stream.reduce_scatter(axes, flat, sent)
+    return flat, [
+        part.view(size).narrow(step.scattered_dim, 0, shape_of(stream.box(step.after, shape))[step.scattered_dim])
+        for part, size, step, shape in zip(flat.split(sizes), padded, steps, shapes, strict=True)
+    ]

@@ -1,0 +1,170 @@
+"""The overlap pass: raise collectives and sink their waits, as far as it takes to hide them and memory allows.
+
+Collectives keep their order, and all else stays where it is. Two streams together never get less done than one, so no
+move makes the step slower.
+"""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from explorer.schedule.draft import Draft, Section
+from explorer.schedule.program import (
+    ACTIVATION_STREAM,
+    BLOCKING,
+    WEIGHT_STREAM,
+    Compute,
+    Convert,
+    Instruction,
+    Limit,
+    Store,
+    Wait,
+)
+from explorer.schedule.track import Track
+
+_MARGIN = 0.5  # of a collective's time, for links that are shared and for predictions that are off
+
+
+@dataclass(slots=True)
+class _Move:
+    """One collective. It starts in the gap `start`, and is waited for in the gap `wait`, which is at most `needed`."""
+
+    position: int
+    convert: Convert
+    stream: int
+    time: float
+    start: int
+    wait: int
+    needed: int
+    limit: Limit = "collective"  # if it gets all the room that it asks for, only others on its link can expose it
+
+
+def overlap(track: Track) -> Draft:
+    """The track's draft with its collectives in the background. Its peak is within the budget, or no higher."""
+    return _Pass(track).draft()
+
+
+class _Pass:
+    def __init__(self, track: Track) -> None:
+        self.track = track
+        self.readers: dict[int, list[int]] = defaultdict(list)  # of the memory that each buffer owns
+        watched = {track.owner(b) for c in track.collectives.values() for p in c.parts for b in (p.source, p.target)}
+        owners = {view: owner for view in track.bases if (owner := track.owner(view)) in watched}
+        owners.update((buffer, buffer) for buffer in watched)
+        for position, item in enumerate(track.items):
+            for buffer in _reads(item):
+                if buffer in owners:
+                    self.readers[owners[buffer]].append(position)
+        self.moves = {position: self._move(position, convert) for position, convert in track.collectives.items()}
+        # The compute stream's time at each gap, if weights and gradients never keep it waiting.
+        hidden = {position for position, move in self.moves.items() if move.stream == WEIGHT_STREAM}
+        times = (0.0 if p in hidden else _time(item) for p, item in enumerate(track.items))
+        self.clock = list(itertools.accumulate(times, initial=0.0))
+        self._raise()
+        self._sink()
+
+    def _move(self, position: int, convert: Convert) -> _Move:
+        track = self.track
+        stream = WEIGHT_STREAM if track.is_gather(convert) or track.is_reduction(convert) else ACTIVATION_STREAM
+        after = track.stores_after(position).stop
+        users = [p for part in convert.parts for p in self.readers[part.target] if p >= after]
+        time = sum(task.time for task in convert.tasks if task.link)
+        return _Move(position, convert, stream, time, position, after, min([track.section(position).stop, *users]))
+
+    def _ready(self, move: _Move) -> int:
+        """The first gap in which its sources exist, and nothing else will read what it overwrites."""
+        track = self.track
+        before = [track.made[part.source] for part in move.convert.parts]
+        if move.convert.overwrites:
+            readers = self.readers[track.owner(move.convert.source)]
+            before += [p if p not in self.moves else self.moves[p].wait - 1 for p in readers if p < move.position]
+        before += [self.moves[p].wait - 1 for p in before if p in self.moves]
+        return max(track.section(move.position).start, max(before) + 1)
+
+    def _raise(self) -> None:
+        track, clock, moves = self.track, self.clock, list(self.moves.values())
+        ready = [self._ready(move) for move in moves]
+        barriers = [-1, *track.barriers]
+        after_barrier = (barriers[bisect_left(barriers, move.position) - 1] + 1 for move in moves)
+        floors = list(itertools.accumulate(map(max, ready, after_barrier), max))
+        # From the last to the first: when each must start, if it and those after it on its stream are to end in time.
+        latest = dict.fromkeys((WEIGHT_STREAM, ACTIVATION_STREAM), math.inf)
+        wanted, following = [0] * len(moves), len(track.items)
+        for index, move in reversed(list(enumerate(moves))):
+            deadline = clock[move.needed] - (_time(move.convert) if move.stream == ACTIVATION_STREAM else 0)
+            latest[move.stream] = start = min(deadline, latest[move.stream]) - move.time
+            wanted[index] = min(bisect_right(clock, start - _MARGIN * move.time) - 1, move.position)
+            move.start = following = max(floors[index], min(wanted[index], following))
+            # What can't start in time holds up the compute, and those before it gain nothing by starting sooner.
+            latest[move.stream] = max(start, clock[floors[index]])
+        previous = 0
+        for move, own, first in zip(moves, wanted, ready, strict=True):
+            asked = max(move.start, previous)
+            move.start = previous = track.start_early(move.position, asked, in_flight=True)
+            if move.start > own:
+                move.limit = "memory" if move.start > asked else "dependency" if move.start == first else "collective"
+
+    def _sink(self) -> None:
+        track, clock = self.track, self.clock
+        busy_until = dict.fromkeys((WEIGHT_STREAM, ACTIVATION_STREAM), 0.0)
+        for move in self.moves.values():
+            needed = min([move.needed, *self._dependent_starts(move)])
+            end = max(clock[move.start], busy_until[move.stream]) + move.time
+            own = _time(move.convert) if move.stream == ACTIVATION_STREAM else 0
+            wanted = bisect_left(clock, end + own + _MARGIN * move.time)
+            asked = needed if track.is_free_to_wait(move.position) else min(wanted, needed)
+            if asked > move.wait:
+                move.wait = max(move.wait, track.end_late(move.position, asked))
+            if move.wait < min(wanted, needed):
+                move.limit = "memory"
+            elif move.wait < wanted and track.is_reduction(move.convert):
+                move.limit = "dependency"
+            busy_until[move.stream] = min(end, clock[move.wait])
+
+    def _dependent_starts(self, move: _Move) -> list[int]:
+        """Of the later collectives that read this one's results, or overwrite what it reads."""
+        starts = []
+        for part in move.convert.parts:
+            starts += [self.moves[p].start for p in self.readers[part.target] if p in self.moves]
+            for position in self.readers[self.track.owner(part.source)]:
+                if position > move.position and getattr(self.track.items[position], "overwrites", False):
+                    starts.append(self.moves[position].start if position in self.moves else position)
+        return starts
+
+    def draft(self) -> Draft:
+        track = self.track
+        starts: dict[int, Section] = defaultdict(list)
+        waits: dict[int, Section] = defaultdict(list)
+        moved: set[int] = set()
+        for position, move in self.moves.items():
+            stores = track.stores_after(position)
+            passed = self.clock[move.wait] - self.clock[stores.stop] + self.clock[position] - self.clock[move.start]
+            stream = move.stream if passed > 0 or move.stream == WEIGHT_STREAM else BLOCKING
+            starts[move.start].append(replace(move.convert, stream=stream, limit=move.limit))
+            waits[move.wait] += [Wait(move.convert.target)] if stream else []
+            waits[move.wait] += [track.items[store] for store in stores]
+            moved.update((position, *stores))
+        sections: list[Section] = []
+        for span in (range(len(track.draft.forward)), range(len(track.draft.forward), len(track.items))):
+            sections.append(section := [])
+            for position in span:
+                section += starts.get(position, ())
+                if position not in moved:
+                    section.append(track.items[position])
+                section += waits.get(position + 1, ())
+        return replace(track.draft, forward=sections[0], backward=sections[1])
+
+
+def _time(item: Instruction) -> float:
+    tasks = getattr(item, "tasks", ())
+    return tasks[0].time if len(tasks) == 1 else sum(task.time for task in tasks)
+
+
+def _reads(item: Instruction) -> tuple[int, ...]:
+    if type(item) is Compute:
+        return item.inputs
+    if type(item) is Convert:
+        return tuple(part.source for part in item.parts)
+    return (item.buffer,) if type(item) is Store else ()

@@ -1,0 +1,119 @@
+"""A draft's instructions in one row, with the memory at each, for the passes that move collectives along it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from explorer.graph import ops
+from explorer.schedule.draft import Draft, Section, last_uses, views_in
+from explorer.schedule.program import Compute, Convert, Store
+
+
+class Track:
+    """For a draft whose conversions all block. Gap `i` lies just before the instruction at position `i`.
+
+    Attributes:
+        memory: The live bytes while each instruction runs. Moves add to it, and never take away.
+        collectives: The conversions that communicate, by position.
+        barriers: The positions of the ops that communicate while they run.
+    """
+
+    def __init__(self, draft: Draft, budget: float) -> None:
+        self.draft, self.budget, self.graph = draft, budget, draft.pricer.graph
+        self.items = draft.forward + draft.backward
+        self.bases = views_in(self.graph, self.items)
+        accum, end = draft.pricer.settings.grad_accum, len(self.items)
+        self.last = last_uses(self.graph, self.items, draft.sources.values(), accum)
+        self.made = dict.fromkeys(draft.sources.values(), -1)
+        self.collectives: dict[int, Convert] = {}
+        self.barriers: list[int] = []
+        self.memory = np.zeros(end, dtype=np.int64)
+        for position, item in enumerate(self.items):
+            if type(item) is Compute:
+                for buffer in item.outputs:
+                    self.made[buffer] = position
+                if item.exchange:
+                    self.barriers.append(position)
+            elif type(item) is Convert:
+                for part in item.parts:
+                    self.made[part.target] = position
+                self.memory[position] = item.scratch
+                if item.communicates:
+                    self.collectives[position] = item
+        sizes = np.array([draft.buffers[buffer].nbytes for buffer in self.made], dtype=np.int64)
+        changes = np.zeros(end + 2, dtype=np.int64)
+        np.add.at(changes, np.maximum(np.fromiter(self.made.values(), dtype=np.int64), 0), sizes)
+        np.subtract.at(changes, [self.last[buffer] + 1 for buffer in self.made], sizes)
+        self.memory += changes.cumsum()[:end] + draft.optimizer_bytes + draft.accumulator_bytes
+
+    @property
+    def peak(self) -> int:
+        return int(self.memory.max(initial=0))
+
+    def section(self, position: int) -> range:
+        """Nothing moves between the forward and the backward."""
+        split = len(self.draft.forward)
+        return range(split) if position < split else range(split, len(self.items))
+
+    def is_gather(self, convert: Convert) -> bool:
+        """Whether it brings a weight, which is ready at any time."""
+        return self.draft.buffers[convert.source].kind == "weights"
+
+    def is_reduction(self, convert: Convert) -> bool:
+        """Whether it finishes a gradient, which nothing needs before the section ends."""
+        return self.graph.nodes[convert.node].op == "gradient"
+
+    def stores_after(self, position: int) -> range:
+        """The positions of the stores that only hand on a conversion's results, and so move with its wait."""
+        convert, stop = self.collectives[position], position + 1
+        if self.graph.nodes[convert.node].op in ops.SINKS:
+            targets, limit = {part.target for part in convert.parts}, self.section(position).stop
+            while stop < limit and type(item := self.items[stop]) is Store and item.buffer in targets:
+                stop += 1
+        return range(position + 1, stop)
+
+    def owner(self, buffer: int) -> int:
+        """The buffer whose memory this one is."""
+        while buffer in self.bases:
+            buffer = self.bases[buffer]
+        return buffer
+
+    def start_early(self, position: int, gap: int, *, in_flight: bool) -> int:
+        """Allocate a conversion's results from `gap` on, or from the first gap after it that the budget allows."""
+        convert = self.collectives[position]
+        nbytes = sum(self.draft.buffers[part.target].nbytes for part in convert.parts)
+        if gap >= position or nbytes + convert.scratch <= 0:
+            return min(gap, position)
+        if (over := np.flatnonzero(self.memory[gap:position] > self.budget - nbytes - max(convert.scratch, 0))).size:
+            gap += int(over[-1]) + 1
+        self.memory[gap:position] += nbytes + (convert.scratch if in_flight else 0)
+        return gap
+
+    def end_late(self, position: int, gap: int) -> int:
+        """Hold what a conversion uses up to `gap`, or up to the last gap before it that the budget allows."""
+        convert, first = self.collectives[position], position + 1
+        extra = np.full(max(gap - first, 0), convert.scratch, dtype=np.int64)
+        for buffer in {self.owner(b) for part in convert.parts for b in (part.source, part.target)}:
+            extra[self.last[buffer] - position :] += self.draft.buffers[buffer].nbytes
+        np.maximum(extra, 0, out=extra)
+        if (over := np.flatnonzero((extra > 0) & (self.memory[first:gap] + extra > self.budget))).size:
+            gap = first + int(over[0])
+        self.memory[first:gap] += extra[: max(gap - first, 0)]
+        return gap
+
+    def is_free_to_wait(self, position: int) -> bool:
+        """Whether a later wait takes no memory."""
+        convert = self.collectives[position]
+        held = {self.owner(b) for part in convert.parts for b in (part.source, part.target)}
+        dying = (self.draft.buffers[b].nbytes for b in held if self.last[b] <= self.stores_after(position).stop - 1)
+        return convert.scratch + sum(dying) <= 0
+
+    def rearranged(self, instead: Mapping[int, Section]) -> Draft:
+        """The draft with other instructions at some positions."""
+        split = len(self.draft.forward)
+        forward, backward = (
+            [item for position in span for item in instead.get(position, (self.items[position],))]
+            for span in (range(split), range(split, len(self.items)))
+        )
+        return replace(self.draft, forward=forward, backward=backward)

@@ -1,0 +1,27 @@
+"""What a search or a recipe comes to."""
+
+from dataclasses import dataclass
+
+from explorer.schedule.program import Program
+from explorer.schedule.simulator import Simulation
+
+
+class OutOfTime(Exception):
+    """The time ran out before there was any plan."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """`gap` is the solver's proven relative gap, or None for a recipe."""
+
+    program: Program
+    simulation: Simulation
+    gap: float | None = None
+
+    @property
+    def peak(self) -> int:
+        return sum(self.simulation.peak.values())
+
+    @property
+    def time(self) -> float:
+        return self.simulation.step_time

@@ -1,0 +1,68 @@
+"""`frontier` and `compare_meshes`: one graph under many budgets, or on many meshes."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from explorer.errors import ExplorerError, InfeasibleError, positive_int
+from explorer.graph import Graph
+from explorer.hardware import Cluster
+from explorer.plan.plan import Plan
+from explorer.plan.sweeps import Frontier, MeshComparison
+from explorer.progress import progress
+from explorer.solver.solve import least_memory, solve
+
+
+def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any) -> Frontier:
+    """Step time against memory: a plan for each of `points` budgets, from the least that any plan needs up to the peak
+    of the fastest plan within `memory_budget`. `options` are those of `solve`."""
+    positive_int("points", points)
+    with progress("Solving the frontier", points) as bar:
+        fastest = solve(graph, cluster, **options)
+        least = least_memory(graph, cluster, **options)
+        plans: list[Plan] = []
+        for budget in sorted({int(b) for b in np.linspace(least, fastest.peak_memory, points)[:-1]}):
+            if budget < fastest.peak_memory:
+                plans.append(solve(graph, cluster, **options | {"memory_budget": budget}))
+            bar.advance()
+    plans.append(fastest)
+    for index in range(1, len(plans)):
+        if plans[index - 1].step_time < plans[index].step_time:  # within the solver's gap
+            plans[index] = replace(plans[index - 1], request=plans[index].request)
+    return Frontier(tuple(plans))
+
+
+def meshes_of(cluster: Cluster) -> list[Cluster]:
+    """Every mesh of the same GPUs with one axis or two, and the cluster's own. They take its axis names."""
+    count, names = cluster.n_gpus, cluster.axis_names
+    outer, inner = names[0], names[-1] if len(names) > 1 else "tp" if names[0] != "tp" else "inner"
+    meshes = [{outer: count}] + [{outer: count // n, inner: n} for n in range(2, count // 2 + 1) if count % n == 0]
+    own = [size for size in cluster.shape if size > 1] or [1]
+    meshes = [cluster.mesh if list(mesh.values()) == own else mesh for mesh in meshes]
+    found = []
+    for mesh in meshes if cluster.mesh in meshes else [*meshes, cluster.mesh]:
+        found.append(other := copy.copy(cluster))
+        vars(other)["mesh"] = mesh
+    return found
+
+
+def compare_meshes(graph: Graph, cluster: Cluster, **options: Any) -> MeshComparison:
+    """The best plan on each of `meshes_of(cluster)`, fastest first. `options` are those of `solve`."""
+    if not isinstance(cluster, Cluster):
+        raise ExplorerError("compare_meshes() takes a graph from capture() or capture_hf(), and then a Cluster.")
+    plans, errors, meshes = [], {}, meshes_of(cluster)
+    with progress("Comparing meshes", len(meshes)) as bar:
+        for mesh in meshes:
+            try:
+                plans.append(solve(graph, mesh, **options))
+            except ExplorerError as error:  # a pin or a recipe may suit only some meshes
+                if mesh == cluster and not isinstance(error, InfeasibleError):
+                    raise
+                errors[mesh] = error
+            bar.advance()
+    if not plans:
+        raise min((e for e in errors.values() if isinstance(e, InfeasibleError)), key=lambda e: e.min_memory)
+    rejected = tuple((mesh, str(error)) for mesh, error in errors.items())
+    return MeshComparison(tuple(sorted(plans, key=lambda plan: plan.step_time)), rejected)
