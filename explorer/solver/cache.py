@@ -1,4 +1,4 @@
-"""What stays with a graph between calls of `solve`. Each entry follows from its key alone, so history changes no plan."""
+"""What stays with a graph between calls of `solve`. An entry follows from its key, so history changes no plan."""
 
 from collections.abc import Callable, Hashable
 from typing import TypeVar
