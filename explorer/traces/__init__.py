@@ -1,0 +1,1 @@
+"""Timelines: predicted, replayed, or read from a profiler trace; and one beside another."""

@@ -1,0 +1,98 @@
+"""`plan.compare`: one step of a profiler trace beside the prediction."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from explorer.errors import ExplorerError, ExplorerWarning, positive_int
+from explorer.plan.headline import title
+from explorer.traces.matching import mismatches, remarks
+from explorer.traces.predicted import simulated_timeline
+from explorer.traces.read import read_trace
+from explorer.traces.rows import Row, frame, kind_rows, largest
+from explorer.traces.timeline import Timeline
+from explorer.traces.trace import Trace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from explorer.plan.plan import Plan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """
+    Attributes:
+        step: The profiler's number of the step that is `measured`. None where the trace marks no steps.
+        mismatches: Why the trace seems not to be of this plan. Empty where nothing says so.
+        notes: What else explains a difference.
+    """
+
+    plan: "Plan"
+    trace: Trace
+    step: int | None
+    measured: Timeline
+    predicted: Timeline
+    mismatches: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def matched(self) -> bool:
+        return not self.mismatches
+
+    @property
+    def rows(self) -> list[Row]:
+        return kind_rows(self.measured, self.predicted)
+
+    @property
+    def title(self) -> str:
+        what = self.trace.name if self.step is None else f"Step {self.step} of {self.trace.name}"
+        return f"{what} beside {title(self.plan)}"
+
+    def table(self) -> "pd.DataFrame":
+        """Measured and predicted seconds: of the step, each kind of kernel and collective, exposed and idle time."""
+        return frame(self.rows)
+
+    def largest(self, count: int = 5) -> list[Row]:
+        """The rows that differ most, less those that are sums of others."""
+        parts = (row for row in self.rows if row.name not in ("step", "compute", "communication"))
+        return largest(parts, positive_int("count", count))
+
+    def differences(self, count: int = 5) -> "pd.DataFrame":
+        return frame(self.largest(count))
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a report that opens with no network."""
+        from explorer.views.run_report import write_report
+
+        return write_report(self, path)
+
+    def _repr_html_(self) -> str:
+        from explorer.views.run_report import notebook_html
+
+        return notebook_html(self)
+
+    def __repr__(self) -> str:
+        lines = [self.title, *(f"Does not match: {reason}" for reason in self.mismatches)]
+        lines += [f"  {row}" for row in self.rows]
+        lines += ["Largest differences:", *(f"  {row}" for row in self.largest(3))]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+def compare(plan: "Plan", trace: Trace | str | os.PathLike[str], step: int | None = None) -> Comparison:
+    if isinstance(trace, str | os.PathLike):
+        trace = read_trace(trace)
+    if not isinstance(trace, Trace):
+        raise ExplorerError(
+            f"compare() takes a profiler trace's path, or what read_trace() returns, not a {type(trace).__name__}. "
+            "Pick one of its steps with step=."
+        )
+    number = trace.step_number(step)
+    measured = Timeline(trace.spans, trace.duration) if number is None else trace.steps[number]
+    predicted = simulated_timeline(plan, plan.simulation)
+    if reasons := mismatches(plan, trace, measured, predicted):
+        warnings.warn(f"{trace.name} does not match the plan. {' '.join(reasons)}", ExplorerWarning, stacklevel=3)
+    notes = remarks(trace, measured, predicted)
+    return Comparison(plan, trace, number, measured, predicted, tuple(reasons), tuple(notes))

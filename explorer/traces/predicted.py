@@ -1,0 +1,39 @@
+"""A plan's simulated step as a timeline."""
+
+from typing import TYPE_CHECKING
+
+from explorer.graph import Graph, ops
+from explorer.schedule.program import Compute, Convert, Store, Update
+from explorer.schedule.simulator import Simulation
+from explorer.traces.timeline import Span, Timeline
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+_KINDS = {
+    ops.MATMUL: "matmul",
+    ops.GROUPED_MATMUL: "matmul",
+    ops.ATTENTION: "attention",
+    ops.ATTENTION_BACKWARD: "attention",
+} | dict.fromkeys(ops.CONVOLUTIONS, "convolution")
+
+
+def compute_kind(graph: Graph, instruction: Compute | Convert | Store | Update) -> str:
+    """What an instruction's own kernels count as. A conversion's casts and copies are "other"."""
+    if isinstance(instruction, Compute):
+        return _KINDS.get(graph.nodes[instruction.node].op, "other")
+    return "optimizer" if isinstance(instruction, Update) else "other"
+
+
+def simulated_timeline(plan: "Plan", simulation: Simulation) -> Timeline:
+    """A whole step. A simulation holds one micro-step, which is repeated here."""
+    graph, repeats = plan.graph, plan.settings.grad_accum
+    micro_step = max((event.end for event in simulation.events if event.section != "optimizer"), default=0.0)
+    spans = []
+    for event in simulation.events:
+        task, name = event.task, graph.nodes[event.instruction.node].name
+        if task.time:
+            kind, nbytes = (task.kind, task.nbytes) if task.link else (compute_kind(graph, event.instruction), 0)
+            for index in [repeats - 1] if event.section == "optimizer" else range(repeats):
+                spans.append(Span(name, kind, event.start + index * micro_step, event.end + index * micro_step, nbytes))
+    return Timeline(tuple(sorted(spans, key=lambda span: span.start)), simulation.step_time)

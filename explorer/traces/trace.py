@@ -1,0 +1,60 @@
+"""A profiler trace: a timeline, with its steps and where it was recorded."""
+
+import numbers
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from explorer.errors import ExplorerError
+from explorer.traces.timeline import Timeline
+
+
+@dataclass(frozen=True, repr=False)
+class Trace(Timeline):
+    """
+    Attributes:
+        steps: By the profiler's step number. Empty where the trace marks no steps.
+        device, world_size: None where the trace does not say.
+        notes: What was assumed in reading it.
+    """
+
+    name: str
+    steps: dict[int, Timeline]
+    device: str | None
+    world_size: int | None
+    notes: tuple[str, ...]
+
+    def step_number(self, step: int | None = None) -> int | None:
+        """`step` if the trace has it. By default the step of median length, or None where no steps are marked."""
+        if step is None:
+            # The profiler may start or stop in the middle of a step.
+            most = max(map(len, self.steps.values()), default=0)
+            whole = [number for number, found in self.steps.items() if 2 * len(found) > most]
+            whole.sort(key=lambda number: self.steps[number].duration)
+            return whole[(len(whole) - 1) // 2] if whole else None
+        if isinstance(step, numbers.Integral) and not isinstance(step, bool) and step in self.steps:
+            return int(step)
+        if not self.steps:
+            raise ExplorerError(
+                f"{self.name} marks no steps, so it has no step {step!r}. Leave `step` out, or profile with a "
+                "schedule and call profiler.step() after each step."
+            )
+        raise ExplorerError(
+            f"{self.name} has no step {step!r} with GPU kernels. Use one of: {', '.join(map(str, self.steps))}."
+        )
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a report that opens with no network."""
+        from explorer.views.run_report import write_report
+
+        return write_report(self, path)
+
+    def _repr_html_(self) -> str:
+        from explorer.views.run_report import notebook_html
+
+        return notebook_html(self)
+
+    def __repr__(self) -> str:
+        lines = [f"Trace {self.name}, measured on {self.device or 'a GPU that it does not name'}", super().__repr__()]
+        lines += [f"  Step {number}: {step!r}" for number, step in self.steps.items()]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
