@@ -1,51 +1,81 @@
 """Running a function on every rank, from a notebook or any script."""
 
+import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.runtime.interfaces import loopback_only
 
 T = TypeVar("T")
-_GRACE = 5  # seconds for the launcher to end its ranks
+_GRACE = 3  # seconds for the launcher to end its ranks
 
 
-def on_ranks(work: Callable[[torch.device], T], device_type: str, world_size: int, processes: int) -> T:
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="explorer-", ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def on_ranks(
+    work: Callable[[torch.device], T],
+    device_type: str,
+    world_size: int,
+    processes: int,
+    *,
+    timeout: float | None = None,
+    folder: Path | None = None,
+) -> T:
     """What `work` returns on the first rank. With one process for a larger world, its peers are faked.
 
     The ranks meet through a file in a private folder, and talk over loopback.
+
+    Args:
+        timeout: Seconds in which some rank must call `watchdog.beat`.
+        folder: From `private_folder`. It is removed even if this process is killed.
     """
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
-    if sys.platform != "win32":
-        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    with tempfile.TemporaryDirectory(prefix="explorer-") as name:
-        folder = Path(name)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | loopback_only()
+    with contextlib.nullcontext(folder) if folder else private_folder() as folder:
         launch = {"work": work, "device": device_type, "world_size": world_size, "processes": processes}
+        launch |= {"timeout": timeout, "threads": max(torch.get_num_threads() // processes, 1)}
         (folder / "launch").write_bytes(pickle.dumps(launch))
-        command = [sys.executable, "-P", "-m", "explorer.runtime.ranks", name]
+        # A new interpreter, and not a fork of this one, which may have used CUDA.
+        command = [sys.executable, "-P", "-m", "explorer.runtime.ranks", str(folder)]
         with (folder / "log").open("wb") as log:
             launcher = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             )
-        assert launcher.stdin is not None
         try:
             launcher.wait()
         finally:
-            launcher.stdin.close()
-            try:
-                launcher.wait(_GRACE)
-            except subprocess.TimeoutExpired:  # it is still starting up
-                launcher.kill()
-                launcher.wait()
+            _end(launcher)
         if launcher.returncode:
-            first = min(folder.glob("error-*"), default=folder / "log")
-            raise ExplorerError(f"the replay stopped, and all ranks were ended. {first.read_text('utf-8', 'replace')}")
+            why = next(file for file in (folder / "error", folder / "log") if file.exists()).read_text(
+                "utf-8", "replace"
+            )
+            why = why or f"The process that started them ended with code {launcher.returncode}."
+            raise ExplorerError(f"the replay stopped, and all ranks were ended. {why}")
         return pickle.loads((folder / "result").read_bytes())
+
+
+def _end(launcher: subprocess.Popen[bytes]) -> None:
+    assert launcher.stdin is not None
+    try:
+        launcher.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it is still starting up
+            launcher.wait(_GRACE)
+    finally:  # on a second interrupt too
+        if hasattr(os, "killpg"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(launcher.pid, signal.SIGKILL)
+        launcher.kill()
+        launcher.wait()

@@ -4,21 +4,27 @@ Running as a module of its own, it never imports the user's script, which theref
 """
 
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import shutil
+import signal
 import sys
 import threading
-import time
-import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-TIMEOUT = datetime.timedelta(minutes=10)  # for one collective
+from explorer.runtime.watchdog import Progress, Watchdog, first_failure, no_progress
+
+# For one collective. It is long since the watchdog finds a hang first, and a rank may rightly wait for another's check.
+TIMEOUT = datetime.timedelta(minutes=30)
+_BACKSTOP = 8  # seconds past the timeout, by which any rank that is still alive has reported a hang
+_LAST_OUTPUT = 6000  # characters
 
 
 def join_group(device_type: str, local_rank: int, fake: bool = False, **where: Any) -> torch.device:
@@ -38,22 +44,64 @@ def join_group(device_type: str, local_rank: int, fake: bool = False, **where: A
     return device
 
 
+def _store(folder: Path, name: str) -> Any:
+    store = dist.FileStore(str(folder / name), -1)
+    store.set_timeout(TIMEOUT)
+    return store
+
+
+def _end_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
 def _rank(folder: Path, rank: int, launch: dict[str, Any]) -> None:
-    try:
-        torch.set_num_threads(max((os.cpu_count() or 1) // launch["processes"], 1))
-        store = dist.FileStore(str(folder / "store"), launch["world_size"])
+    os.dup2(os.open(folder / f"log-{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    faulthandler.enable(2)
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    # The watchdog's file is not the group's, which a store removes when it is done with it.
+    with Watchdog(_store(folder, "watch"), rank, launch["processes"], launch["timeout"]):
+        torch.set_num_threads(launch["threads"])
         fake = launch["processes"] < launch["world_size"]
-        device = join_group(launch["device"], rank, fake, store=store, rank=rank, world_size=launch["world_size"])
-        result = launch["work"](device)
+        where = {"store": _store(folder, "store"), "rank": rank, "world_size": launch["world_size"]}
+        result = launch["work"](join_group(launch["device"], rank, fake, **where))
         if rank == 0:
             (folder / "result").write_bytes(pickle.dumps(result))
         dist.barrier()
         dist.destroy_process_group()
-    except BaseException:
-        draft = folder / f"draft-{rank}"
-        draft.write_text(f"rank {rank} failed:\n{traceback.format_exc()}", encoding="utf-8")
-        draft.rename(folder / f"error-{time.time_ns()}")
-        os._exit(1)
+        (folder / f"done-{rank}").touch()
+        sys.stdout.flush()
+        os._exit(0)  # and not wait for threads that the work may have left
+
+
+def _how_it_ended(folder: Path, rank: int, code: int) -> str:
+    output = (folder / f"log-{rank}").read_text("utf-8", "replace")[-_LAST_OUTPUT:].strip()
+    if code < 0:
+        hint = ", which often means that the host ran out of memory" if code == -9 else ""
+        why = f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
+    else:
+        why = "hangs in a call that blocks Python" if "Timeout (" in output else f"exited with code {code}"
+    return f"rank {rank} {why}." + (f" Its last output:\n{output}" if output else "")
+
+
+def _supervise(folder: Path, ranks: list[Any], timeout: float | None) -> str | None:
+    """Returns when all are done, or with the first failure."""
+    store = _store(folder, "watch")
+    progress, running = Progress(store), {process.sentinel: rank for rank, process in enumerate(ranks)}
+    while running:
+        for sentinel in multiprocessing.connection.wait(list(running), 1):
+            ranks[rank := running.pop(sentinel)].join()
+            if not (folder / f"done-{rank}").exists():
+                # A rank that is killed or exits can't report it, and its peers report only a lost connection.
+                ended = [(at, p.exitcode) for at, p in enumerate(ranks) if not (folder / f"done-{at}").exists()]
+                silent = [(at, code) for at, code in ended if code not in (None, 1)]
+                failure = None if silent else first_failure(store)
+                return failure or _how_it_ended(folder, *(silent or [(rank, 1)])[0])
+        if timeout and progress.quiet_for() > timeout + _BACKSTOP:
+            return f"rank {min(running.values(), default=0)} hangs: {no_progress(timeout)} No rank answers."
+    return None
 
 
 def main(folder: Path) -> int:
@@ -63,28 +111,28 @@ def main(folder: Path) -> int:
     ranks = [context.Process(target=_rank, args=(folder, rank, launch)) for rank in range(launch["processes"])]
     for process in ranks:
         process.start()
-
-    def end_all() -> None:
-        for process in ranks:
-            process.kill()
+    abandoned = threading.Event()
 
     def end_with_caller() -> None:
         os.read(0, 1)  # returns when the caller's end of the pipe closes
-        end_all()
+        abandoned.set()
+        for process in ranks:
+            process.kill()
 
     threading.Thread(target=end_with_caller, daemon=True).start()
-    running = {process.sentinel: (rank, process) for rank, process in enumerate(ranks)}
-    while running:
-        for sentinel in multiprocessing.connection.wait(list(running)):
-            rank, process = running.pop(sentinel)
+    try:
+        if failure := _supervise(folder, ranks, launch["timeout"]):
+            (folder / "error").write_text(failure, encoding="utf-8")
+        return int(bool(failure))
+    finally:
+        for process in ranks:
+            process.kill()
+        for process in ranks:
             process.join()
-            if process.exitcode:
-                if process.exitcode < 0:
-                    why = f"rank {rank} was killed by signal {-process.exitcode}; signal 9 often means out of memory."
-                    (folder / "error-0").write_text(why, encoding="utf-8")
-                end_all()
-                return 1
-    return 0
+        if abandoned.is_set():  # the caller may be dead, and unable to clean up
+            shutil.rmtree(folder, ignore_errors=True)
+            if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
+                os.killpg(0, signal.SIGKILL)  # what the ranks started, such as compilers
 
 
 if __name__ == "__main__":

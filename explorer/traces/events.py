@@ -27,7 +27,9 @@ class Event(NamedTuple):
 def read_document(path: Path) -> dict[str, Any]:
     if path.is_dir():
         found = sorted(file.name for file in path.glob("*.json*"))
-        raise ExplorerError(f"{path} is a folder. " + (f"Pass one rank's file, such as {found[0]}." if found else _EXPORT))
+        raise ExplorerError(
+            f"{path} is a folder. " + (f"Pass one rank's file, such as {found[0]}." if found else _EXPORT)
+        )
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data

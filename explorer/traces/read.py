@@ -73,7 +73,9 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
         raise ExplorerError(f"{path} has no kernels on device {device!r}. Use one of: {', '.join(busy)}.")
     notes = []
     if len(busy) > 1 and device is None:
-        notes.append(f"The trace covers GPUs {', '.join(busy)}. This is GPU {index}, the busiest; device= picks another.")
+        notes.append(
+            f"The trace covers GPUs {', '.join(busy)}. This is GPU {index}, the busiest; device= picks another."
+        )
     host = [event for event in events if event.category not in _ON_GPU | {"gpu_user_annotation"}]
     kernels = _kernels(devices[index], host)
     whole = _timeline([kernel.span for kernel in kernels], kernels[0].span.start, max(k.span.end for k in kernels))
