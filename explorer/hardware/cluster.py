@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,22 +11,28 @@ import torch
 from explorer.errors import ExplorerError, nearest, one_of, positive_int
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import network as net
-from explorer.hardware.compute import kernel_time
-from explorer.hardware.gpu import GPU, find_gpu
-from explorer.hardware.work import Work
+from explorer.hardware.calibrated import gpu_of, timings_of, with_timings
+from explorer.hardware.calibration_file import read_calibration
+from explorer.hardware.catalogue import find_gpu
+from explorer.hardware.compute import matmul_time
+from explorer.hardware.gpu import GPU
+from explorer.hardware.nccl_tests import read_nccl_tests
+from explorer.hardware.timings import Timings, corrected_time
 from explorer.units import parse_bandwidth
 
 MAX_GPUS = 2**20
+Source = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Cluster:
     """
     Args:
-        gpu: A catalogue name, such as "H100-SXM-80GB" or "h100", or a `GPU`.
+        gpu: A catalogue name, such as "H100-SXM-80GB" or "h100"; a `GPU`; or the file that `calibrate()` wrote.
         mesh: Axis name to size, outermost first. The names carry no meaning.
         network: The bandwidth of one node's network, such as "3200Gb/s". By default the GPU's usual one.
         link: The bandwidth of one GPU inside a node, in one direction, where it is not the GPU's usual one.
+        nccl_tests: The output of nccl-tests on this cluster: the text, a file's name, or a list of them.
     """
 
     gpu: GPU
@@ -36,17 +43,21 @@ class Cluster:
 
     def __init__(
         self,
-        gpu: str | GPU,
+        gpu: Source | GPU,
         mesh: Mapping[str, int],
         *,
         gpus_per_node: int = 8,
         network: float | str | None = None,
         link: float | str | None = None,
+        nccl_tests: Source | Sequence[Source] | None = None,
     ) -> None:
         if not isinstance(mesh, Mapping) or not 1 <= len(mesh) <= 3 or not all(isinstance(n, str) and n for n in mesh):
             raise ExplorerError(f"mesh must name one to three axes, as in {{'dp': 4, 'tp': 2}}, not {mesh!r}.")
+        if any(isinstance(given, str) and "\n" in given.strip() for given in (gpu, network, link)):
+            raise ExplorerError(
+                "gpu, network and link are one line each. Pass the output of nccl-tests as nccl_tests=."
+            )
         vars(self).update(
-            gpu=find_gpu(gpu),
             mesh={name: positive_int(f"the size of the axis {name!r}", size) for name, size in mesh.items()},
             gpus_per_node=positive_int("gpus_per_node", gpus_per_node),
             network=None if network is None else parse_bandwidth("network", network),
@@ -54,6 +65,12 @@ class Cluster:
         )
         if self.n_gpus > MAX_GPUS:
             raise ExplorerError(f"the mesh has {self.n_gpus:,} GPUs. Use at most {MAX_GPUS:,}.")
+        found, timings = _device(gpu)
+        if nccl_tests is not None:
+            timings = read_nccl_tests(nccl_tests, self.gpus_per_node) + timings
+        if timings:  # they stay with the GPU, so that the same GPUs in another mesh keep them
+            found = with_timings(found, timings, self.link, self.network and self.network / self.gpus_per_node)
+        vars(self)["gpu"] = found
 
     def _key(self) -> tuple[object, ...]:
         """Unlike a dict's, its equality minds the order of the axes."""
@@ -84,7 +101,11 @@ class Cluster:
     @property
     def compute_slowdown(self) -> float:
         """The share of a GPU that a collective takes from the compute that hides it."""
-        return net.COMPUTE_SLOWDOWN
+        return self.gpu.links.compute_slowdown
+
+    @property
+    def network_is_assumed(self) -> bool:
+        return self.network is None and self.n_gpus > self.gpus_per_node and "network" not in self.gpu.measured
 
     def axis_index(self, name: object) -> int:
         if not isinstance(name, str) or name not in self.mesh:
@@ -97,18 +118,28 @@ class Cluster:
     def matmul_time(self, m: int, n: int, k: int, dtype: torch.dtype | str, tf32: bool = False) -> float:
         """Predicted seconds for an m×k matrix times a k×n one."""
         m, n, k = positive_int("m", m), positive_int("n", n), positive_int("k", k)
-        parsed = parse_dtype("dtype", dtype)
-        work = Work("matmul", 2 * m * n * k, (m * k + k * n + m * n) * parsed.itemsize, dtype_name(parsed))
-        return kernel_time(self.gpu, work, tf32)
+        return matmul_time(self.gpu, (1, m, n, k), dtype_name(parse_dtype("dtype", dtype)), bool(tf32))
 
     def collective_time(self, kind: str, nbytes: float, axis: str | Sequence[str]) -> float:
         """Predicted seconds for a collective along one axis, or several at once. `nbytes` is the larger buffer."""
         if not isinstance(nbytes, numbers.Real) or not 0 <= float(nbytes) < math.inf:
             raise ExplorerError(f"nbytes must be a number of bytes, not {nbytes!r}.")
         axes = sorted({self.axis_index(name) for name in (axis if isinstance(axis, list | tuple) else [axis])})
-        per_gpu = self.node_network / self.gpus_per_node
-        kind = one_of("kind", kind, net.COLLECTIVES)
-        return net.collective_time(kind, nbytes, self.span(axes), self.link or self.gpu.link, per_gpu)
+        return self.time_over(one_of("kind", kind, net.COLLECTIVES), nbytes, self.span(axes))
+
+    def time_over(self, kind: str, nbytes: float, span: net.Span) -> float:
+        """`collective_time` without the checks of its arguments."""
+        fabric = net.Fabric(self.link or self.gpu.link, self.node_network / self.gpus_per_node, self.gpu.links)
+        return corrected_time(kind, nbytes, span, fabric, self.gpu.timings)
 
     def __str__(self) -> str:
         return f"{self.n_gpus} × {self.gpu.name} ({', '.join(f'{name}={size}' for name, size in self.mesh.items())})"
+
+
+def _device(gpu: object) -> tuple[GPU, list[Timings]]:
+    if isinstance(gpu, str | os.PathLike):
+        named_as_file = not isinstance(gpu, str) or gpu.strip().lower().endswith(".json")
+        if named_as_file or os.path.isfile(os.path.expanduser(gpu)):
+            calibration = read_calibration(gpu)
+            return gpu_of(calibration), timings_of(calibration)
+    return find_gpu(gpu), []

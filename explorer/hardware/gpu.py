@@ -1,11 +1,12 @@
-"""A GPU's rates, and the catalogue."""
+"""A GPU's rates."""
 
 import math
 import numbers
-import re
 from dataclasses import dataclass
 
-from explorer.errors import ExplorerError, nearest
+from explorer.errors import ExplorerError, positive_int
+from explorer.hardware.constants import Kernels, Links
+from explorer.hardware.timings import Timings
 from explorer.units import parse_bandwidth, parse_bytes
 
 
@@ -13,7 +14,15 @@ from explorer.units import parse_bandwidth, parse_bytes
 class GPU:
     """Dense peak rates of one GPU. A rate of None means that the GPU has no fast path for that type.
 
-    `link` is what it can send to others in its node, and `network` its usual share of the node's network.
+    Attributes:
+        link: What it can send to others in its node.
+        network: Its usual share of the node's network.
+        sms: Its streaming multiprocessors, each of which works on one tile of a matmul at a time.
+        measured: What was measured: "steps", "link", "network", "calibration", or a kind of op and a dtype.
+        corrections: From a calibration, the measured time of a kind of kernel over the model's.
+        stream_times: From a calibration, the seconds that a plain kernel takes to move so many bytes.
+        timings: The user's own times of collectives.
+        synchronous: The host waits for each op, as on a CPU.
     """
 
     name: str
@@ -25,6 +34,14 @@ class GPU:
     bf16_tflops: float | None
     link: float
     network: float
+    sms: int
+    kernels: Kernels
+    links: Links
+    measured: tuple[str, ...]
+    corrections: tuple[tuple[str, float], ...]
+    stream_times: tuple[tuple[float, float], ...]
+    timings: tuple[Timings, ...]
+    synchronous: bool
 
     def __init__(
         self,
@@ -37,6 +54,15 @@ class GPU:
         bf16_tflops: float | None = None,
         link: float | str = "31GB/s",
         network: float | str = "12.5Gb/s",
+        sms: int = 108,
+        *,
+        kernels: Kernels | None = None,
+        links: Links | None = None,
+        measured: tuple[str, ...] = (),
+        corrections: tuple[tuple[str, float], ...] = (),
+        stream_times: tuple[tuple[float, float], ...] = (),
+        timings: tuple[Timings, ...] = (),
+        synchronous: bool = False,
     ) -> None:
         rates = {"fp32": fp32_tflops, "tf32": tf32_tflops, "fp16": fp16_tflops, "bf16": bf16_tflops}
         for kind, rate in rates.items():
@@ -50,7 +76,23 @@ class GPU:
             memory_bandwidth=parse_bandwidth("memory_bandwidth", memory_bandwidth),
             link=parse_bandwidth("link", link),
             network=parse_bandwidth("network", network),
+            sms=positive_int("sms", sms),
+            kernels=kernels or Kernels(),
+            links=links or Links(),
+            measured=tuple(measured),
+            corrections=tuple(corrections),
+            stream_times=tuple(stream_times),
+            timings=tuple(timings),
+            synchronous=synchronous,
         )
+
+    def __hash__(self) -> int:
+        """Cheap, since every cached price looks it up."""
+        return hash((self.name, self.fp32_tflops, self.kernels.efficiency))
+
+    def __repr__(self) -> str:
+        rates = ", ".join(f"{name}={rate:g}" for name, rate in vars(self).items() if name.endswith("tflops") and rate)
+        return f"GPU({self.name!r}, memory={self.memory}, memory_bandwidth={self.memory_bandwidth:g}, {rates})"
 
     def peak_flops(self, dtype: str, tf32: bool) -> float:
         """For matmuls, convolutions and attention, in FLOP/s."""
@@ -62,49 +104,12 @@ class GPU:
         return 1e12 * (fast.get(dtype) or self.fp32_tflops / (2 if dtype == "float64" else 1))
 
 
-# docs/costs.md gives the sources, and says which figures are assumed.
-CATALOGUE = {
-    gpu.name: gpu
-    for gpu in (
-        GPU("V100-SXM2", "16GiB", "900GB/s", 15.7, None, 125, None, "150GB/s"),
-        GPU("T4", "16GiB", "320GB/s", 8.1, None, 65, None, "15.75GB/s"),
-        GPU("L4", "24GiB", "300GB/s", 30.3, 60, 121, 121, "31GB/s"),
-        GPU("L40S", "48GiB", "864GB/s", 91.6, 183, 362, 362, "31GB/s", "50Gb/s"),
-        GPU("A100-SXM-40GB", "40GiB", "1555GB/s", 19.5, 156, 312, 312, "300GB/s", "200Gb/s"),
-        GPU("A100-SXM-80GB", "80GiB", "2039GB/s", 19.5, 156, 312, 312, "300GB/s", "200Gb/s"),
-        GPU("A100-PCIe-80GB", "80GiB", "1940GB/s", 19.5, 156, 312, 312, "31GB/s"),
-        GPU("H100-SXM-80GB", "80GiB", "3350GB/s", 67, 494.5, 989, 989, "450GB/s", "400Gb/s"),
-        GPU("H100-PCIe", "80GiB", "2000GB/s", 51, 378, 756, 756, "63GB/s", "50Gb/s"),
-        GPU("H100-96GB-HBM2e-500W", "96GiB", "2400GB/s", 54, 396, 791, 791, "450GB/s", "400Gb/s"),
-        GPU("H200-SXM", "141GiB", "4800GB/s", 67, 494.5, 989, 989, "450GB/s", "400Gb/s"),
-        GPU("B200", "180GiB", "8000GB/s", 80, 1125, 2250, 2250, "900GB/s", "400Gb/s"),
-        GPU("RTX-4090", "24GiB", "1008GB/s", 82.6, 82.6, 165.15, 165.15, "31GB/s"),
-        GPU("MI300X", "192GiB", "5300GB/s", 163.4, 653.7, 1300, 1300, "448GB/s", "400Gb/s"),
-    )
-}
-_USUAL = ("H100-SXM-80GB", "A100-SXM-80GB")  # what "h100" and "a100" mean
-_FILLER = {"nvidia", "tesla", "geforce", "amd", "instinct", "hbm3", "hbm3e", "oam"}
+def precision(dtype: str, tf32: bool) -> str:
+    """The name under which a dtype's measurements are kept."""
+    return "tf32" if tf32 and dtype == "float32" else dtype
 
 
-def _words(name: str) -> set[str]:
-    name = re.sub(r"(\d) gb", r"\1gb", re.sub(r"sxm\d", "sxm", name.lower().replace("gib", "gb")))
-    return set(re.findall(r"[a-z0-9]+", name.replace("rtx", "rtx "))) - _FILLER
-
-
-def find_gpu(gpu: object) -> GPU:
-    """A catalogue entry from its name in any case, a short name, or the name that nvidia-smi prints."""
-    if isinstance(gpu, GPU):
-        return gpu
-    wanted = _words(gpu) if isinstance(gpu, str) else set()
-    matches = [
-        entry
-        for entry in CATALOGUE.values()
-        if wanted <= _words(f"{entry.name} {entry.memory >> 30}GB")
-        and wanted & {re.findall(r"[a-z]*\d+[a-z]*", entry.name.lower())[0]}
-    ]
-    if not matches:
-        raise ExplorerError(
-            f"the GPU {gpu!r} is not in the catalogue. Nearest: {nearest(gpu, CATALOGUE)}. "
-            "For any other, pass explorer.GPU(name, memory, memory_bandwidth, fp32_tflops, ...)."
-        )
-    return min(matches, key=lambda entry: entry.name not in _USUAL)
+def __getattr__(name: str) -> object:
+    if name not in ("CATALOGUE", "find_gpu"):
+        raise AttributeError(name)
+    return getattr(__import__("explorer.hardware.catalogue", fromlist=[name]), name)

@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from explorer.hardware.constants import Links
+
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
-LINK_EFFICIENCY = 0.72
-PAIR_EFFICIENCY = 0.56  # two ranks use fewer of NCCL's channels
-NETWORK_EFFICIENCY = 0.9
-BASE_LATENCY = 6e-6
-LINK_LATENCY = 1e-6  # for each further rank in the node
-NETWORK_LATENCY = 50e-6  # for each doubling of the nodes
-COMPUTE_SLOWDOWN = 0.1  # the share of the GPU that a collective takes from the compute that hides it
+_SLOWEST_MEASURED = 6.25e9  # network per GPU. A hop's latency is not extrapolated below it.
+_SLOWEST_SWITCH = 100e9  # a link below this is PCIe, which has no switch that sums
 
 
 class Span(NamedTuple):
@@ -36,17 +33,62 @@ def span_of(mesh: tuple[int, ...], axes: tuple[int, ...], gpus_per_node: int) ->
     return Span(nodes.shape[1], int(nodes.diff().count_nonzero(1).max()) + 1)
 
 
-def collective_time(kind: str, nbytes: float, span: Span, link: float, network_per_gpu: float) -> float:
-    """Every group along an axis runs at once, so a group has only its own ranks' share of a node's network."""
-    if span.ranks == 1:
+class Fabric(NamedTuple):
+    """What one GPU can send inside its node, and its share of the node's network."""
+
+    link: float
+    network: float
+    constants: Links
+
+
+def collective_time(kind: str, nbytes: float, span: Span, fabric: Fabric) -> float:
+    """The best of NCCL's algorithms.
+
+    Every group along an axis runs at once, so a group has only its own ranks' share of a node's network.
+    """
+    (ranks, nodes), c = span, fabric.constants
+    if ranks == 1:
         return 0.0
-    local = span.ranks / span.nodes
-    inside = nbytes * (local - 1) / local / (link * (PAIR_EFFICIENCY if span.ranks == 2 else LINK_EFFICIENCY))
-    crossing = nbytes * (span.nodes - 1) / span.nodes / (network_per_gpu * NETWORK_EFFICIENCY)
-    if kind == "all_to_all":
-        inside /= span.nodes
-    elif span.nodes > 1:  # a ring carries (n - 1) / n of the buffer over each hop, on all of the group's NICs at once
-        crossing = nbytes * (span.ranks - 1) / span.ranks / (local * network_per_gpu * NETWORK_EFFICIENCY)
+    local = ranks / nodes
+    link, network = fabric.link * c.efficiency, local * fabric.network * c.network_efficiency
+    if kind == "all_to_all":  # each rank sends to every other at once, so it crosses the network in one hop
+        inside = nbytes * (local - 1 + c.gather_copy) / ranks / link
+        crossing = nbytes * local * (nodes - 1) / nodes / network
+        return _pipeline(max(inside, crossing), c.direct_hop * (ranks - 1), min(1, nodes - 1), fabric)
     passes = 2 if kind == "all_reduce" else 1
-    latency = BASE_LATENCY + passes * (LINK_LATENCY * (local - 1) + NETWORK_LATENCY * math.log2(span.nodes))
-    return latency + passes * max(inside, crossing)
+    own = c.gather_copy if kind == "all_gather" else c.reduce_copy
+    # A ring carries (n - 1) / n of the buffer over each hop, on all of the group's NICs at once.
+    sent = passes * nbytes * (ranks - 1) / ranks
+    inside = (sent + own * nbytes / ranks) / link if local > 1 else 0.0
+    wire = max(inside, sent / network if nodes > 1 else 0.0)
+    ring = _pipeline(wire, passes * (ranks - nodes), passes * (nodes - 1), fabric)
+    if kind != "all_reduce":
+        return ring
+    # Sum inside each node, in the switch if it can; then up and down a tree of nodes. Two nodes swap their sums once.
+    inside = nbytes * (2 * (local - 1) + own) / local / link if local > 1 else 0.0
+    if c.switch_efficiency and fabric.link >= _SLOWEST_SWITCH:
+        inside = min(inside, nbytes * (1 + 1 / local) / (fabric.link * c.switch_efficiency))
+    crossing = nbytes * min(2, nodes - 1) / (network * c.tree_efficiency)
+    return min(ring, _pipeline(max(inside, crossing), 2 * (local - 1), c.tree_hops * math.log2(nodes), fabric))
+
+
+def _pipeline(wire: float, link_hops: float, network_hops: float, fabric: Fabric) -> float:
+    """Latency, the time on the slowest wire, and the cost of the protocol.
+
+    NCCL sends a small message with flags among the data, which wastes bandwidth, and a large one between memory
+    fences, which add latency. It takes whichever costs less.
+    """
+    c = fabric.constants
+    time = c.base + link_hops * c.hop + wire
+    if not network_hops:
+        return time + _cheaper(wire * c.small_penalty, c.flush)
+    rate = max(fabric.network, _SLOWEST_MEASURED)
+    latency = network_hops * (c.network_hop + c.network_chunk / rate)
+    flush = c.flush + network_hops * (c.network_flush + c.network_flush_chunk / rate)
+    time += latency + _cheaper(wire * c.network_tiny_penalty, latency)
+    return time + _cheaper(wire * c.network_small_penalty, flush)
+
+
+def _cheaper(a: float, b: float) -> float:
+    """A smooth minimum, since NCCL also adds channels one by one as a message grows."""
+    return a * b / (a + b)

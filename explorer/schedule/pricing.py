@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
-from explorer.hardware.compute import kernel_time, streaming_time
+from explorer.hardware.compute import body_time, kernel_time, streaming_time
+from explorer.hardware.fusion import fuse
+from explorer.hardware.host import host_wait
 from explorer.hardware.work import work_of
 from explorer.schedule.program import Task
 from explorer.sharding.conversion import Step, steps_between
@@ -48,6 +50,8 @@ class Pricer:
         self.graph, self.cluster, self.settings = graph, cluster, settings
         self.mesh = cluster.shape
         self._stored = {graph.nodes[p.node].outputs[0].id: p.dtype for p in graph.parameters.values()}
+        self._fused = fuse(graph) if settings.compile else {}
+        self._wait = host_wait(graph, cluster.gpu, cluster.n_gpus, settings.compile).per_kernel
         self._numel: dict[tuple[Layout, Shape], int] = {}
         self._nodes: dict[Any, tuple[Task, ...]] = {}
         self._conversions: dict[Any, Conversion] = {}
@@ -69,15 +73,21 @@ class Pricer:
     def node(self, node: Node, strategy: Strategy) -> tuple[Task, ...]:
         if node.is_view or not node.is_op:
             return ()
-        if (key := (node.form(), strategy)) not in self._nodes:
+        if (key := (node.form(), strategy, self._fused.get(node.id))) not in self._nodes:
             inputs, outputs = (
                 [layout.local_shape(value.shape, self.mesh) for value, layout in zip(values, layouts, strict=True)]
                 for values, layouts in ((node.inputs, strategy.inputs), (node.outputs, strategy.outputs))
             )
-            time = kernel_time(self.cluster.gpu, work_of(node, inputs, outputs), self.settings.tf32)
             exchange = self._exchange(node, strategy, inputs[0]) if strategy.exchange else ()
-            self._nodes[key] = (*exchange, Task("compute", time))
+            self._nodes[key] = (*exchange, Task("compute", self._kernel(node, inputs, outputs)))
         return self._nodes[key]
+
+    def _kernel(self, node: Node, inputs: list[Shape], outputs: list[Shape]) -> float:
+        gpu, part = self.cluster.gpu, self._fused.get(node.id)
+        if part is None:
+            return self._wait + kernel_time(gpu, work_of(node, inputs, outputs), self.settings.tf32)
+        traffic = body_time(gpu, part.work(node, inputs, outputs), False)
+        return traffic + (self._wait + gpu.kernels.launch if part.launches else 0)
 
     def _exchange(self, node: Node, strategy: Strategy, shape: Shape) -> tuple[Task, ...]:
         """A pass over the input for its statistic, which is then gathered: one number a row, or four a channel."""
@@ -117,14 +127,16 @@ class Pricer:
 
     def update(self, parameter: Node, layout: Layout) -> Task:
         traffic = OPTIMIZERS[self.settings.optimizer][1] * self.nbytes(parameter.outputs[0], layout)
-        return Task("compute", streaming_time(self.cluster.gpu, traffic))
+        return Task("compute", streaming_time(self.cluster.gpu, traffic, self.settings.optimizer))
 
     def copy(self, traffic: int) -> Task:
         return Task("copy", streaming_time(self.cluster.gpu, traffic))
 
     def collective(self, kind: str, nbytes: int, axes: tuple[int, ...]) -> Task:
-        time = self.cluster.collective_time(kind, nbytes, [self.cluster.axis_names[axis] for axis in axes])
-        return Task(kind, time, "network" if self.cluster.span(axes).nodes > 1 else "node", axes, nbytes)
+        span = self.cluster.span(axes)
+        return Task(
+            kind, self.cluster.time_over(kind, nbytes, span), "network" if span.nodes > 1 else "node", axes, nbytes
+        )
 
     def _conversion(
         self, shape: Shape, source: Layout, target: Layout, overwrites: bool, *dtypes: str

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from explorer.graph import Graph, Node, ops
 from explorer.hardware import Cluster
+from explorer.hardware.accuracy import extrapolations
 from explorer.hardware.work import FLOP_COUNTS
 from explorer.schedule.program import Compute, Convert
 from explorer.schedule.simulator import Simulation
@@ -42,9 +43,7 @@ def hardware_notes(graph: Graph, cluster: Cluster, budget: int) -> list[str]:
     for dtype, rate in (("bfloat16", gpu.bf16_tflops), ("float16", gpu.fp16_tflops)):
         if dtype in dtypes and rate is None:
             notes.append(f"The {gpu.name} has no fast {dtype}, so it is priced at the float32 rate.")
-    if cluster.network is None and cluster.n_gpus > cluster.gpus_per_node:
-        rate = cluster.node_network * 8e-9
-        notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
+    notes += extrapolations(graph, cluster)
     if cluster.n_gpus > 1 and any(node.op == ops.GROUPED_MATMUL for node in graph.nodes):
         notes.append(
             "Expert parallelism is not searched: every GPU's experts see the whole batch, so a faster layout may exist."

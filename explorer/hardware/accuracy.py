@@ -1,0 +1,89 @@
+"""How far off a predicted step usually is, and where it has no measurement behind it."""
+
+from collections import defaultdict
+
+from explorer.graph import Graph
+from explorer.hardware.cluster import Cluster
+from explorer.hardware.compute import kernel_time
+from explorer.hardware.constants import FITTED
+from explorer.hardware.host import host_wait, whole_work
+from explorer.hardware.work import Work
+
+_NOTABLE = 0.05  # of the compute
+_HOST_BOUND = 0.2
+_ALIGNMENT = 8  # elements of a 16-bit row, for cuBLAS's fastest kernels
+
+
+def typical_step_error(cluster: Cluster) -> float:
+    """The median relative error on published steps that were left out of the fit. docs/costs.md has the table.
+
+    Where the GPU has no measured step behind it, or the network is a guess, it is their 90th percentile instead.
+    """
+    checked = "steps" in cluster.gpu.measured and not cluster.network_is_assumed
+    return FITTED["step_error"]["median" if checked else "p90"]
+
+
+def extrapolations(graph: Graph, cluster: Cluster) -> list[str]:
+    """A sentence for each thing in this prediction that was not measured."""
+    return [*_about_kernels(graph, cluster), *_about_links(cluster)]
+
+
+def _about_kernels(graph: Graph, cluster: Cluster) -> list[str]:
+    gpu, notes = cluster.gpu, []
+    times: dict[str, float] = defaultdict(float)
+    ragged = 0.0
+    for work, count in whole_work(graph, False)[0].items():
+        time = count * kernel_time(gpu, work, False)
+        times[f"{_family(work)} {work.dtype}" if work.flops else ""] += time
+        if work.kind == "matmul" and "16" in work.dtype and any(size % _ALIGNMENT for size in work.dims[2:]):
+            ragged += time
+    notable = _NOTABLE * sum(times.values())
+    known = {"", *gpu.measured}
+    if "steps" in known:  # the published steps are of transformers in bfloat16
+        known |= {"matmul bfloat16", "attention bfloat16"}
+    unmeasured = [" in ".join(key.rsplit(" ", 1)) for key, t in times.items() if key not in known and t > notable]
+    if not any(what == "steps" or what.startswith("matmul") for what in known):
+        notes.append(
+            f"No measurement of the {gpu.name} is behind this prediction: it is extrapolated from its peak rates and "
+            "from other GPUs. Run `python -m explorer calibrate` on one."
+        )
+    elif unmeasured:
+        notes.append(
+            f"Extrapolated, with no measurement on the {gpu.name} behind it: {', '.join(unmeasured)}. "
+            "`python -m explorer calibrate` measures the common ops."
+        )
+    if ragged > notable and not gpu.synchronous:
+        notes.append(
+            f"Some large matmuls have a width that is not a multiple of {_ALIGNMENT}, such as an odd vocabulary. No "
+            "such shape was measured, and they may run much slower than predicted. Pad that dim."
+        )
+    if "calibration" not in known and host_wait(graph, gpu, cluster.n_gpus, False).share > _HOST_BOUND:
+        notes.append(
+            "The kernels are so small that the host's launch rate limits an eager step. That rate is assumed: "
+            f"{gpu.kernels.host * 1e6:g} µs an op."
+        )
+    return notes
+
+
+def _family(work: Work) -> str:
+    return work.kind if work.kind != "matmul" or work.op == "matmul" else work.op
+
+
+def _about_links(cluster: Cluster) -> list[str]:
+    gpu, notes = cluster.gpu, []
+    if cluster.network_is_assumed:
+        rate = cluster.node_network * 8e-9
+        notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
+    measured = "link" in gpu.measured and cluster.link in (None, gpu.link)
+    if min(cluster.n_gpus, cluster.gpus_per_node) > 1 and not measured:
+        notes.append(
+            f"Collectives inside a node are extrapolated to a link of {(cluster.link or gpu.link) / 1e9:.3g} GB/s, "
+            "with no measurement behind it. Pass Cluster(..., nccl_tests=) to use yours."
+        )
+    most = max([FITTED["step_error"]["most_gpus"], *(timings.span.ranks for timings in gpu.timings)])
+    if cluster.n_gpus > most:
+        notes.append(
+            f"The largest measurement behind this prediction has {most:,} GPUs, so {cluster.n_gpus:,} is extrapolated. "
+            "Congestion and stragglers, which grow with scale, are not priced."
+        )
+    return notes

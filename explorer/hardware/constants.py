@@ -1,0 +1,55 @@
+"""The constants of the cost model. The defaults are assumed, and are where a fit starts; fitted.json has the fits."""
+
+import json
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+FITTED: dict[str, Any] = json.loads(resources.files(__package__).joinpath("fitted.json").read_text("utf-8"))
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How near to its peak rates a GPU runs. Times are seconds, and efficiencies are shares of a peak."""
+
+    launch: float = 3e-6
+    clock: float = 1.0  # the share of the peak FLOP/s that a limit on power leaves
+    # Matmuls.
+    efficiency: float = 0.85  # of the largest tile
+    memory_efficiency: float = 0.8
+    write_cost: float = 1.0  # of a byte of the result, beside a byte that is read
+    tile_penalty: float = 28.0  # what a smaller tile loses by loading more for each FLOP
+    prologue: float = 170.0  # what starting and storing a tile takes, in steps along k
+    wave: float = 0.3  # how much of the idle part of the last wave of tiles is lost
+    split: float = 2.5e-6  # the second kernel of a matmul that is split along k
+    throttle: float = 0.2  # how much longer each FLOP of a long kernel takes, as the clock falls
+    throttle_after: float = 8e-4
+    # Everything else.
+    attention_efficiency: float = 0.55  # on tensor cores
+    stream_efficiency: float = 0.85
+    host: float = 10e-6  # to issue one op from Python
+
+
+@dataclass(frozen=True)
+class Links:
+    """How NCCL uses the links inside a node, and the network between nodes."""
+
+    base: float = 6e-6
+    hop: float = 1e-6
+    efficiency: float = 0.75
+    flush: float = 30e-6  # the latency that the protocol for large messages adds
+    switch_efficiency: float = 0.0  # of an all-reduce that the NVSwitch sums, or 0 where it can't
+    gather_copy: float = 0.4  # what a rank's own part costs, beside a part that is sent
+    reduce_copy: float = 0.25
+    small_penalty: float = 1.7  # the time that the protocols for small messages add, for each unit of wire time
+    direct_hop: float = 0.7  # of an all-to-all, beside a ring's hop
+    network_efficiency: float = 0.93
+    network_hop: float = 20e-6
+    network_chunk: float = 2e5  # bytes that must cross before a hop is done
+    network_flush: float = 35e-6
+    network_flush_chunk: float = 1e6
+    network_small_penalty: float = 1.0
+    network_tiny_penalty: float = 100.0
+    tree_efficiency: float = 0.88
+    tree_hops: float = 4.0  # for each doubling of the nodes
+    compute_slowdown: float = 0.1  # the share of the GPU that a collective takes from the compute that hides it

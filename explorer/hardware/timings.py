@@ -1,0 +1,83 @@
+"""A user's own times of collectives, and how they correct the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from explorer.hardware.constants import Links
+from explorer.hardware.curves import Points, interpolate
+from explorer.hardware.network import Fabric, Span, collective_time
+
+_NEAR = 1.15  # a bandwidth that explains the times this well is kept
+_LARGE = 2**22  # a smaller message says little about bandwidth
+_BANDWIDTHS = (1e5, 1e13)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """One collective at many sizes. `link` and `network` are the bandwidths per GPU that it is taken to have had."""
+
+    kind: str
+    span: Span
+    points: Points
+    link: float = 0.0
+    network: float = 0.0
+
+    def ratio(self, nbytes: float, constants: Links) -> float:
+        """The measured time over the model's. Beyond the sizes measured, it fades as another limit takes over."""
+
+        def model(size: float) -> float:
+            return collective_time(self.kind, size, self.span, Fabric(self.link, self.network, constants))
+
+        (smallest, first), (largest, last), latency = self.points[0], self.points[-1], model(0)
+        if nbytes < smallest:
+            floor = min(first, latency * (first / model(smallest)) ** (latency / model(smallest)))
+            time = floor + (first - floor) * (model(nbytes) - latency) / (model(smallest) - latency)
+        elif nbytes > largest:
+            time = last + (model(nbytes) - model(largest)) * (last / model(largest)) ** (1 - latency / model(largest))
+        else:
+            time = interpolate(self.points, nbytes)
+        return time / model(nbytes)
+
+
+def corrected_time(kind: str, nbytes: float, span: Span, fabric: Fabric, timings: Sequence[Timings]) -> float:
+    """The model's time, scaled as the most similar measurement on the same kind of link says."""
+    time = collective_time(kind, nbytes, span, fabric)
+    similar = [found for found in timings if (found.span.nodes > 1) == (span.nodes > 1)]
+    if not similar or not time:
+        return time
+
+    def distance(found: Timings) -> tuple[bool, float]:
+        return found.kind != kind, sum(abs(math.log(a / b)) for a, b in zip(found.span, span, strict=True))
+
+    return time * min(similar, key=distance).ratio(nbytes, fabric.constants)
+
+
+def with_bandwidths(timings: Sequence[Timings], fabric: Fabric, infer: Sequence[str]) -> tuple[Timings, ...]:
+    """The timings, with the "link" and "network" of `fabric`; or, for those in `infer`, the ones that they imply."""
+    for name in infer:
+        large = [t for t in timings if (t.span.nodes > 1) == (name == "network") and t.points[-1][0] >= _LARGE]
+        if large:
+            # A gather is a plain ring, and the widest group shares the links as training does.
+            best = max(large, key=lambda t: (t.kind == "all_gather", t.span.ranks, t.points[-1][0]))
+            fabric = _implied(best, fabric, name)
+    return tuple(replace(found, link=fabric.link, network=fabric.network) for found in timings)
+
+
+def _implied(timings: Timings, fabric: Fabric, name: str) -> Fabric:
+    size, measured = timings.points[-1]
+
+    def at(bandwidth: float) -> Fabric:
+        return fabric._replace(link=bandwidth) if name == "link" else fabric._replace(network=bandwidth)
+
+    def model(trial: Fabric) -> float:
+        return collective_time(timings.kind, size, timings.span, trial)
+
+    low, high = _BANDWIDTHS
+    target = max(measured, 1.02 * model(at(high)))  # where something else is the limit, the least that is enough
+    if 1 / _NEAR < target / model(fabric) < _NEAR:
+        return fabric
+    for _ in range(30):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if model(at(middle)) > target else (low, middle)
+    return at(high)
