@@ -14,8 +14,8 @@ from torch import nn
 import explorer
 from explorer.runtime import attention
 from explorer.runtime.devices import tf32_set_to
-from explorer.runtime.executor import Executor
 from explorer.runtime.launch import on_ranks
+from explorer.runtime.stepper import Stepper
 from tests.architectures import small_call
 from tests.helpers import Step, assert_matches, h100s, mlp_graph, one_device, random_plan, replay_all, tight_plan
 
@@ -89,7 +89,7 @@ def dropout_plan():
 def _two_steps_of_dropout(device):
     plan, found = dropout_plan(), []
     assert plan.nodes().set_index("name").recompute_time["drop:native_dropout"] > 0
-    executor = Executor(plan, device)
+    executor = Stepper(plan, device)
     for _ in range(2):
         executor.forward_and_backward()
         found.append((*executor.results.values(), *executor.gradients.values()))

@@ -1,13 +1,18 @@
 """`python -m explorer replay`."""
 
 import argparse
-import importlib
+import importlib.util
 import os
 import sys
-from typing import Any
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import explorer
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.files import as_path
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
 
 MAX_CHECK_ERROR = 1e-4  # in float32; a 16-bit step is reported, and not judged
 
@@ -21,6 +26,17 @@ def add_parser(commands: Any) -> None:
     replay.add_argument("--steps", type=int, default=5, help="timed steps (default: %(default)s)")
     replay.add_argument("--check", action="store_true", help="compare with the unsharded step")
     replay.add_argument(
+        "--checkpoint",
+        action="append",
+        help="weights: safetensors, a hub name or a distributed checkpoint",
+    )
+    replay.add_argument("--result", default="run.json", help="where to write the result (default: %(default)s)")
+    replay.add_argument("--report", help="also write a report, as HTML")
+    replay.add_argument("--timeout", type=float, help="seconds without progress that end the replay (default: 120)")
+    replay.add_argument(
+        "--process-group-allocator", action="store_true", help="take collectives' buffers from NCCL's allocator"
+    )
+    replay.add_argument(
         "--import",
         dest="modules",
         action="append",
@@ -31,25 +47,51 @@ def add_parser(commands: Any) -> None:
 
 
 def _replay(args: argparse.Namespace) -> int:
-    from explorer.runtime.replay import replay_under_torchrun
+    from explorer.runtime.replay import replay_as_rank, run_on_gpus, seconds
+    from explorer.runtime.torchrun import torchrun_rank, under_torchrun
+    from explorer.runtime.watchdog import TIMEOUT
+
+    timeout = TIMEOUT if args.timeout is None else seconds("--timeout", args.timeout)
+    options = {name: getattr(args, name) for name in ("device", "mode", "steps", "check", "checkpoint")}
+    options["communication"] = explorer.Communication(process_group_allocator=args.process_group_allocator)
+    if under_torchrun():
+        with torchrun_rank(timeout) as rank:
+            run = replay_as_rank(rank, _prepare(args, writes=rank.rank == 0), **options)
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ExplorerWarning)  # they are printed as the run's notes
+            run = run_on_gpus(_prepare(args, writes=True), timeout=timeout, **options)
+    if run is None:
+        return 0
+    print(run)
+    print(f"Wrote {run.save(args.result)}, which explorer.load() opens.")
+    if args.report:
+        print(f"Wrote {run.to_html(args.report)}")
+    plan = run.plan
+    dtypes = {node.dtype for node in plan.graph.nodes} | {plan.settings.reduce_dtype}
+    exact = not dtypes & {"float16", "bfloat16"} and (run.device == "CPU" or not plan.tf32)
+    if exact and (run.max_error or 0) > MAX_CHECK_ERROR:
+        print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _prepare(args: argparse.Namespace, writes: bool) -> "Plan":
+    """All that can fail before the cluster's time is spent."""
+    from explorer.plan.file import load
 
     for module in args.modules:
         try:
             importlib.import_module(module)
         except ImportError as error:
             raise ExplorerError(f"can't import {module!r}: {error}. Put its folder on PYTHONPATH.") from error
-    plan = explorer.load(args.plan)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        run = replay_under_torchrun(plan, args.device, args.steps, args.check)
-    else:
-        run = explorer.run_on_gpus(plan, device=args.device, mode=args.mode, steps=args.steps, check=args.check)
-    if run is None:
-        return 0
-    print(run)
-    exact = (
-        not any(node.dtype in ("float16", "bfloat16") for node in plan.graph.nodes) and not plan.settings.reduce_dtype
-    )
-    if exact and (run.device == "CPU" or not plan.tf32) and (run.max_error or 0) > MAX_CHECK_ERROR:
-        print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
-        return 1
-    return 0
+    plan = load(args.plan)
+    outputs = [as_path(name).resolve() for name in (args.result, args.report) if writes and name is not None]
+    if len({as_path(args.plan).resolve(), *outputs}) <= len(outputs):
+        raise ExplorerError("the plan, --result and --report must be different files. Give each its own.")
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ExplorerError(f"can't write {path}. Give a file's name, in a folder that exists and is yours.")
+    if writes and args.report and not all(map(importlib.util.find_spec, ("plotly", "pandas", "jinja2"))):
+        raise ExplorerError("--report needs plotly, pandas and jinja2. Leave it out, and open the result elsewhere.")
+    return plan

@@ -3,34 +3,59 @@
 import itertools
 import math
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from explorer.hardware.network import groups_along
+from explorer.runtime.communication import Communication
+from explorer.runtime.groups import group_along
 from explorer.runtime.kernels import Box
+from explorer.runtime.staging import (
+    all_gather_flat,
+    as_bytes,
+    for_group,
+    reduce_scatter_flat,
+    staged_all_gather,
+    staged_reduce_scatter,
+)
+from explorer.runtime.watchdog import beat
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout, Mesh, Shape, shape_of
 
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
 
 class Collectives:
-    """One stream's process groups. Every rank must make it, with the same `axis_sets`, in the same order."""
+    """One stream's collectives. Every rank must make it, with the same `axis_sets`, in the same order.
 
-    def __init__(self, mesh: Mesh, axis_sets: Iterable[Sequence[int]]) -> None:
+    Each call blocks its stream, and not the host: NCCL runs a call that is not `async_op` on the current CUDA stream.
+
+    Attributes:
+        around: Given a collective's kind and larger buffer, a context to run it in.
+        alone: The peers are faked.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        axis_sets: Iterable[Sequence[int]],
+        stream: int = 0,
+        communication: Communication | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         self.mesh = mesh
         self.coordinates = tuple(
             dist.get_rank() // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh)
         )
-        self.groups: dict[tuple[int, ...], Any] = {}
-        for axes in sorted({tuple(sorted(axes)) for axes in axis_sets}):
-            self.groups[axes] = dist.new_subgroups_by_enumeration(groups_along(mesh, axes).tolist())[0]
+        self.groups = {axes: group_along(mesh, axes, stream) for axes in sorted({tuple(sorted(a)) for a in axis_sets})}
+        self._own = {
+            group: for_group(Communication.of(communication), group, device or torch.device("cpu"))
+            for group in self.groups.values()
+        }
+        self.around: Callable[[str, int], AbstractContextManager[object]] = unwatched
+        self.alone = False
 
     def box(self, layout: Layout, shape: Shape) -> Box:
         return layout.box(shape, self.mesh, self.coordinates)
@@ -39,16 +64,40 @@ class Collectives:
         return self.groups[tuple(sorted(axes))]
 
     def all_gather(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
+        group = self.group(axes)
         if tensor.numel():
-            _all_gather(_bytes(output), _bytes(tensor), group=self.group(axes))
+            with self.around("all_gather", output.nbytes):
+                if (comm := self._own[group].all_gather) is not None:
+                    staged_all_gather(comm, group, output, tensor)
+                elif self.alone:  # the fake backend would launch a copy for each peer, and keep the host busy
+                    output.view(group.size(), -1)[0].copy_(tensor.view(-1))
+                    output.view(group.size(), -1)[1:].copy_(tensor.view(-1))
+                else:
+                    all_gather_flat(as_bytes(output), as_bytes(tensor), group=group)
 
     def reduce_scatter(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
+        group = self.group(axes)
         if tensor.numel():
-            _reduce_scatter(output.view(-1), tensor.view(-1), group=self.group(axes))
+            with self.around("reduce_scatter", tensor.nbytes):
+                if (comm := self._own[group].reduce_scatter) is not None:
+                    staged_reduce_scatter(comm, group, output, tensor)
+                elif self.alone:  # not every release's fake backend writes its output
+                    output.view(-1).copy_(tensor.view(group.size(), -1)[0])
+                else:
+                    reduce_scatter_flat(output.view(-1), tensor.view(-1), group=group)
 
     def all_reduce(self, axes: Sequence[int], tensor: Tensor) -> None:
         if tensor.numel():
-            dist.all_reduce(tensor, group=self.group(axes))
+            with self.around("all_reduce", tensor.nbytes):
+                dist.all_reduce(tensor, group=self.group(axes))
+
+    def all_to_all(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
+        if tensor.numel():
+            with self.around("all_to_all", tensor.nbytes):
+                if self.alone:
+                    output.copy_(tensor)
+                else:
+                    dist.all_to_all_single(as_bytes(output), as_bytes(tensor), group=self.group(axes))
 
     def stack(self, axes: Sequence[int], tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dim."""
@@ -84,8 +133,7 @@ class Collectives:
             self.reduce_scatter(step.axes, received, sent)
             return received.narrow(dim, 0, shape_of(wanted)[dim])
         received = torch.empty_like(sent)
-        if sent.numel():
-            dist.all_to_all_single(_bytes(received), _bytes(sent), group=self.group(step.axes))
+        self.all_to_all(step.axes, received, sent)
         del sent
         received = received.narrow(dim + 1, 0, shape_of(wanted)[dim])
         return unpack(received, other, [relative(box, wanted)[other] for box in sources])
@@ -97,6 +145,10 @@ class Collectives:
             for axis, (size, at) in enumerate(zip(self.mesh, self.coordinates, strict=True))
         ]
         return [layout.box(shape, self.mesh, peer) for peer in itertools.product(*ranges)]
+
+
+def unwatched(kind: str, nbytes: int) -> AbstractContextManager[object]:
+    return nullcontext()
 
 
 def gather_on_first(item: Any, device: torch.device) -> list[Any]:
@@ -112,12 +164,8 @@ def gather_on_first(item: Any, device: torch.device) -> list[Any]:
         dist.recv(received := torch.empty(int(size), dtype=torch.uint8, device=device), rank)
         torch.frombuffer(data := bytearray(int(size)), dtype=torch.uint8).copy_(received)
         items.append(pickle.loads(data))
+        beat()
     return items
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Collectives that only move data take any dtype this way."""
-    return tensor.view(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def relative(box: Box, outer: Box) -> Box:

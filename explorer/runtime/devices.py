@@ -26,7 +26,7 @@ class Background:
     def start(self, work: Work) -> Work:
         """Returns the function that waits for the result."""
         if self._stream is None:
-            return self._thread.submit(work).result
+            return self._thread.submit(_on_thread, work, torch.is_inference_mode_enabled()).result
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = work()
@@ -37,6 +37,12 @@ class Background:
             return result
 
         return wait
+
+
+def _on_thread(work: Work, inference: bool) -> dict[int, Tensor]:
+    """Each thread has its own autograd mode."""
+    with torch.inference_mode(inference), torch.no_grad():
+        return work()
 
 
 class Clock:

@@ -1,8 +1,8 @@
 """One rank running a plan's program, instruction by instruction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,25 +12,35 @@ from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.runtime.buckets import run_bucket
 from explorer.runtime.collectives import Collectives
-from explorer.runtime.devices import Background, Work
+from explorer.runtime.communication import Communication
+from explorer.runtime.compiled import Region, with_regions
+from explorer.runtime.devices import Work
+from explorer.runtime.groups import background
 from explorer.runtime.kernels import Box, Kernel, Local, kernel_for
 from explorer.runtime.optimizers import Optimizer
 from explorer.runtime.randomness import random_kernel
-from explorer.runtime.values import whole_value
+from explorer.runtime.watchdog import beat
 from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 
 
 class Watcher(Protocol):
-    def timed(self, instruction: Instruction, work: Callable[[], object]) -> object: ...
+    def in_background(self, instruction: Convert, work: Work) -> dict[int, Tensor]: ...
 
-    def after(self, instruction: Instruction) -> None: ...
+    def after(self, instruction: Instruction | Region) -> None: ...
 
 
 class Executor:
-    """Needs the default process group.
+    """Needs the default process group, whose ranks must all make it together. It holds no tensor of its own.
 
-    `results` has the loss, outputs and new buffers by node, and `gradients` has each by its source node.
-    A caller that passes `sources`, this rank's part by node, keeps `slots` up to date and has its own optimizer.
+    A caller puts this rank's part of each source in `slots`, and may replace any of these between two sections.
+
+    Attributes:
+        slots: Tensors by buffer.
+        results: The loss, outputs and new buffers, by node.
+        gradients: By source node. A gradient is added in place to one that is already there.
+        optimizers: By source node, for the optimizer's section.
+        micro_steps: Seeds the random ops.
+        alone: The peers are faked. Background work then runs in line, where it does not disturb the kernels' times.
     """
 
     def __init__(
@@ -38,117 +48,88 @@ class Executor:
         plan: Plan,
         device: torch.device,
         *,
+        communication: Communication | None = None,
         draw_as_one_device: bool = False,
-        sources: Mapping[int, Tensor] | None = None,
+        alone: bool = False,
     ) -> None:
         self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
-        self.micro_steps = 0
+        self.micro_steps, self.alone = 0, alone
         self.watcher: Watcher | None = None
         self.slots: dict[int, Tensor] = {}
         self.results: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
+        self.optimizers: dict[int, Optimizer] = {}
         self._pending: dict[int, Work] = {}
         instructions = self.program.forward + self.program.backward
-        streams = sorted({BLOCKING} | {i.stream for i in instructions if isinstance(i, Convert)})
-        self._background = {stream: Background(device) for stream in streams[1:]}
-        # Each stream has its own groups, so that a blocking collective never queues behind a prefetch.
-        self._streams = {
-            stream: Collectives(
-                plan.cluster.shape,
-                (
-                    task.axes
-                    for i in instructions
-                    if isinstance(i, Compute | Convert)
-                    for task in i.tasks
-                    if task.link and getattr(i, "stream", BLOCKING) == stream
-                ),
-            )
-            for stream in streams
-        }
+        axes: dict[int, set[tuple[int, ...]]] = {BLOCKING: set()}
+        for i in instructions:
+            if isinstance(i, Compute | Convert):
+                axes.setdefault(getattr(i, "stream", BLOCKING), set()).update(t.axes for t in i.tasks if t.link)
+        self.streams = {s: Collectives(plan.cluster.shape, axes[s], s, communication, device) for s in sorted(axes)}
+        for stream in self.streams.values():
+            stream.alone = alone
+        self._background = {s: background(device, s) for s in self.streams if s != BLOCKING and not alone}
         self._kernels = {i.node: self._kernel(i, draw_as_one_device) for i in instructions if isinstance(i, Compute)}
-        if sources is not None:
-            self.slots = {self.program.sources[node]: tensor for node, tensor in sources.items()}
-            return
-        for node, buffer in self.program.sources.items():
-            part = whole_value(self.graph, self.graph.nodes[node], device)[self.box(buffer)]
-            self.slots[buffer] = part.to(device, copy=True, memory_format=torch.contiguous_format)
-            if self.graph.nodes[node].op == "output_gradient":  # so the micro-steps' gradients average
-                self.slots[buffer] /= plan.settings.grad_accum
-        self.optimizers = {
-            update.node: Optimizer(plan.settings.optimizer, self.slots[self.program.sources[update.node]])
-            for update in self.program.optimizer
-            if isinstance(update, Update)
-        }
+        sections = (self.program.forward, self.program.backward) if plan.settings.compile else ()
+        self._compiled = {id(part): with_regions(part, self.graph, self._kernels, self.box) for part in sections}
 
     def box(self, buffer: int) -> Box:
         value, layout, *_ = self.program.buffers[buffer]
-        return self._streams[0].box(layout, self._shape(value))
-
-    def forward_and_backward(self) -> None:
-        self.gradients.clear()
-        for _ in range(self.plan.settings.grad_accum):
-            self.slots = {buffer: self.slots[buffer] for buffer in self.program.sources.values()}
-            self.results.clear()
-            self.run(self.program.forward)
-            self.run(self.program.backward)
-            # The backward reads a buffer's old value, so the new one takes its place only now.
-            for node in map(self.graph.nodes.__getitem__, self.results):
-                if node.op == "buffer_update":
-                    self.slots[self.program.sources[node.args["target"]]] = self.results[node.id]
-            self.micro_steps += 1
-
-    def update(self) -> None:
-        self.run(self.program.optimizer)
-
-    def _shape(self, value: int) -> tuple[int, ...]:
-        return self.graph.value(value).shape
+        return self.streams[BLOCKING].box(layout, self.graph.value(value).shape)
 
     def _kernel(self, instruction: Compute, draw_as_one_device: bool) -> Kernel:
         node = self.graph.nodes[instruction.node]
-        share = partial(self._streams[0].stack, instruction.exchange) if instruction.exchange else None
+        share = partial(self.streams[BLOCKING].stack, instruction.exchange) if instruction.exchange else None
         local = Local([self.box(b) for b in instruction.inputs], [self.box(b) for b in instruction.outputs], share)
         if is_random(node):
             return random_kernel(node, local, self.device, lambda: self.micro_steps, draw_as_one_device)
         return kernel_for(node, local, self.device)
 
-    @torch.no_grad()
-    def run(self, instructions: tuple[Instruction, ...]) -> None:
-        for instruction in instructions:
-            try:
-                if self.watcher is None:
+    def run(self, section: Sequence[Instruction]) -> None:
+        """Run one of the program's sections. Its casts are all in the graph, so a caller's autocast is set aside."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            for instruction in self._compiled.get(id(section), section):
+                try:
                     self._execute(instruction)
-                else:
-                    self.watcher.timed(instruction, partial(self._execute, instruction))
+                except Exception as error:
+                    if not isinstance(instruction, Free | Wait):
+                        node = self.graph.nodes[instruction.node]
+                        error.add_note(f"while running {node.name} ({node.op}, {node.source})")
+                    raise
+                if self.watcher:
                     self.watcher.after(instruction)
-            except Exception as error:
-                if not isinstance(instruction, Free | Wait):
-                    node = self.graph.nodes[instruction.node]
-                    error.add_note(f"while running {node.name} ({node.op}, {node.source})")
-                raise
+                beat()
 
-    def _execute(self, instruction: Instruction) -> None:
+    def _execute(self, instruction: Instruction | Region) -> None:
         slots = self.slots
-        match instruction:
-            case Free(buffer):
-                del slots[buffer]
-            case Compute(node, inputs, outputs):
-                slots.update(zip(outputs, self._kernels[node]([slots[buffer] for buffer in inputs]), strict=True))
-            case Convert(background=False):
-                slots.update(self._convert(instruction, [slots[part.source] for part in instruction.parts]))
-            case Convert():
-                work: Any = partial(self._convert, instruction, [slots[part.source] for part in instruction.parts])
-                work = partial(self.watcher.timed, instruction, work) if self.watcher else work
-                self._pending[instruction.target] = self._background[instruction.stream].start(work)
-            case Wait(buffer):
-                slots.update(self._pending.pop(buffer)())
-            case Store(node, buffer):
-                self._store(node, slots[buffer])
-            case Update(node):
-                self.optimizers[node].step(self.gradients[node])
+        if type(instruction) is Free:
+            del slots[instruction.buffer]
+        elif type(instruction) is Compute:
+            made = self._kernels[instruction.node]([slots[buffer] for buffer in instruction.inputs])
+            slots.update(zip(instruction.outputs, made, strict=True))
+        elif type(instruction) is Convert:
+            self._start(instruction)
+        elif type(instruction) is Wait:
+            slots.update(self._pending.pop(instruction.buffer)())
+        elif type(instruction) is Store:
+            self._store(instruction.node, slots[instruction.buffer])
+        elif type(instruction) is Update:
+            self.optimizers[instruction.node].step(self.gradients[instruction.node])
+        elif type(instruction) is Region:
+            slots.update(zip(instruction.outputs, instruction([slots[b] for b in instruction.inputs]), strict=True))
+
+    def _start(self, instruction: Convert) -> None:
+        work: Work = partial(self._convert, instruction, [self.slots[part.source] for part in instruction.parts])
+        if not instruction.background:
+            self.slots.update(work())
+            return
+        work = partial(self.watcher.in_background, instruction, work) if self.watcher else work
+        wait = work().copy if self.alone else self._background[instruction.stream].start(work)
+        self._pending[instruction.target] = wait
 
     def _convert(self, instruction: Convert, sources: list[Tensor]) -> dict[int, Tensor]:
-        stream, parts = self._streams[instruction.stream], instruction.parts
-        shapes = [self._shape(self.program.buffers[part.source].value) for part in parts]
+        stream, parts = self.streams[instruction.stream], instruction.parts
+        shapes = [self.graph.value(self.program.buffers[part.source].value).shape for part in parts]
         if instruction.riders:
             results = run_bucket(stream, instruction, sources, shapes)
             return {part.target: result for part, result in zip(parts, results, strict=True)}

@@ -1,25 +1,33 @@
 """One rank's part in a replay: run the steps, and measure them."""
 
 import statistics
-from collections import Counter
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from explorer.errors import ExplorerWarning
 from explorer.graph import ops
 from explorer.plan.plan import Plan
+from explorer.runtime.alone import estimate
 from explorer.runtime.collectives import gather_on_first
+from explorer.runtime.communication import Communication
 from explorer.runtime.devices import Clock, tf32_set_to
-from explorer.runtime.executor import Executor
 from explorer.runtime.reference import max_error, unsharded_step
-from explorer.runtime.run import Measured, Span
-from explorer.schedule.program import Compute, Convert, Free, Instruction, Store, Wait
+from explorer.runtime.run import Measured
+from explorer.runtime.stepper import Stepper
+from explorer.runtime.watching import StepWatcher
+from explorer.schedule.program import Store
+from explorer.traces.timeline import Timeline
+
+if TYPE_CHECKING:
+    from explorer.runtime.checkpoints import Weights
 
 Part = tuple[int, tuple[slice, ...], Tensor]  # a sink, and the box and values that one rank has of it
+_MOST_WATCHED = 3  # steps
 
 
 @dataclass(frozen=True)
@@ -27,128 +35,95 @@ class Job:
     mode: str
     steps: int
     check: bool
+    weights: "Weights | None" = None
+    communication: Communication | None = None
 
 
-class _Watcher:
-    """Times each instruction, and adds up the storage that is live after it."""
-
-    def __init__(self, executor: Executor, clock: Clock) -> None:
-        self.executor, self.clock = executor, clock
-        self.marks: list[tuple[Instruction, Any, Any]] = []
-        self.in_flight: dict[int, Convert] = {}
-        self.held: dict[int, tuple[int, int]] = {}
-        self.users: Counter[tuple[int, int]] = Counter()
-        self.live = sum(tensor.nbytes for optimizer in executor.optimizers.values() for tensor in optimizer.state)
-        self.live += executor.program.accumulator_bytes
-        for buffer in executor.program.sources.values():
-            self._hold(buffer)
-        self.peak = self.live
-
-    def timed(self, instruction: Instruction, work: Callable[[], object]) -> object:
-        start, result, end = self.clock.mark(), work(), self.clock.mark()
-        starts_background = isinstance(instruction, Convert) and instruction.background and result is None
-        if not starts_background and not isinstance(instruction, Free):
-            self.marks.append((instruction, start, end))
-        return result
-
-    def after(self, instruction: Instruction) -> None:
-        match instruction:
-            case Compute(outputs=made):
-                for buffer in made:
-                    self._hold(buffer)
-            case Convert(background=True):
-                self.in_flight[instruction.target] = instruction
-            case Convert() | Wait():
-                done = self.in_flight.pop(instruction.buffer) if isinstance(instruction, Wait) else instruction
-                for part in done.parts:
-                    self._hold(part.target)
-            case Free(buffer):
-                self._release(buffer)
-        self.peak = max(self.peak, self.live)
-
-    def _hold(self, buffer: int) -> None:
-        self._release(buffer)
-        storage = self.executor.slots[buffer].untyped_storage()
-        self.held[buffer] = key = storage.data_ptr(), storage.nbytes()
-        self.live += 0 if self.users[key] else key[1]
-        self.users[key] += 1
-
-    def _release(self, buffer: int) -> None:
-        if key := self.held.pop(buffer, None):
-            self.users[key] -= 1
-            self.live -= 0 if self.users[key] else key[1]
-
-    def spans(self, origin: Any) -> list[Span]:
-        spans, nodes = [], self.executor.graph.nodes
-        for instruction, start, end in self.marks:
-            if isinstance(instruction, Wait):
-                name, kind = "", "wait"
-            elif not isinstance(instruction, Free) and instruction.tasks:
-                name = nodes[instruction.node].name
-                kinds = [task.kind for task in instruction.tasks if task.link and isinstance(instruction, Convert)]
-                kind = "+".join(kinds) or instruction.tasks[-1].kind
-            else:
-                continue
-            spans.append(Span(name, kind, self.clock.between(origin, start), self.clock.between(origin, end)))
-        return sorted(spans, key=lambda span: span.start)
+class _Rank(NamedTuple):
+    step_times: list[float]
+    peak_memory: int
+    parts: list[Part]
 
 
 def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
     """Every rank of the default process group calls this. The first gets the result."""
+    alone = job.mode == "one_rank"
     with tf32_set_to(plan.tf32):
-        executor, clock = Executor(plan, device, draw_as_one_device=job.check), Clock(device)
-        executor.forward_and_backward()  # also the warm-up
-        losses = [float(tensor) for node, tensor in executor.results.items() if plan.graph.nodes[node].op == "loss"]
-        parts = _parts(executor) if job.check else []
-        executor.update()
-        if device.type == "cuda":
-            executor.gradients.clear()
-            torch.cuda.reset_peak_memory_stats(device)
-        times = []
-        for step in range(job.steps + 1):  # the last one is watched, which slows it
-            executor.watcher = watcher = _Watcher(executor, clock) if step == job.steps else None
-            dist.barrier()
-            start = clock.mark()
-            executor.forward_and_backward()
-            executor.update()
-            times.append(clock.between(start, clock.mark()))
-        assert watcher is not None
-        peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else watcher.peak
-        timeline = watcher.spans(start)
-        del executor, watcher
-        own = statistics.median(times[:-1]), peak, parts
-        everyone = gather_on_first(own, device) if job.mode == "all_ranks" else [own]
+        with warnings.catch_warnings(record=True) as caught:  # no one sees a rank's output
+            warnings.simplefilter("always", ExplorerWarning)
+            own, loss, timeline = _run(plan, job, device)
+        everyone = [own] if alone else gather_on_first(own, device)
         if not everyone:
             return None
+        step_times = tuple(map(max, zip(*(rank.step_times for rank in everyone), strict=True)))
         measured = Measured(
             mode=job.mode,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
-            step_time=max(rank[0] for rank in everyone),
-            peak_memory=max(rank[1] for rank in everyone),
+            step_time=timeline.duration if alone else statistics.median(step_times),
+            step_times=() if alone else step_times,
+            peak_memory=max(rank.peak_memory for rank in everyone),
             timeline=timeline,
-            loss=losses[0] if losses and job.mode == "all_ranks" else None,
+            loss=None if alone else loss,
+            warnings=tuple({str(w.message): None for w in caught if issubclass(w.category, ExplorerWarning)}),
+            torch_version=str(torch.__version__),
         )
         if job.check:
-            _check(plan, measured, [part for rank in everyone for part in rank[2]], device)
+            _check(plan, job, measured, [part for rank in everyone for part in rank.parts], device)
         return measured
 
 
-def _parts(executor: Executor) -> list[Part]:
+def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | None, Timeline]:
+    alone, clock = job.mode == "one_rank", Clock(device)
+    stepper = Stepper(
+        plan, device, job.weights, communication=job.communication, draw_as_one_device=job.check, alone=alone
+    )
+    stepper.forward_and_backward()  # also the warm-up
+    losses = [float(tensor) for node, tensor in stepper.results.items() if plan.graph.nodes[node].op == "loss"]
+    parts = _parts(stepper) if job.check else []
+    stepper.update()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    times, watchers = [], []
+    for _ in range(job.steps):
+        dist.barrier()
+        start = clock.mark()
+        stepper.forward_and_backward()
+        stepper.update()
+        times.append(clock.between(start, clock.mark()))
+    for _ in range(min(job.steps, _MOST_WATCHED)):  # apart from the timed steps, since watching slows a step
+        dist.barrier()
+        with StepWatcher(stepper, clock) as watcher:
+            stepper.forward_and_backward()
+            stepper.update()
+        watchers.append(watcher)
+    peak = max(watcher.storage.history) if watcher.storage else torch.cuda.max_memory_allocated(device)
+    if alone:
+        timeline = estimate(plan, statistics.median(times), [list(watcher.spans()) for watcher in watchers])
+    else:
+        watcher = sorted(watchers, key=lambda found: found.duration)[(len(watchers) - 1) // 2]
+        spans = sorted((span for _, span in watcher.spans()), key=lambda span: span.start)
+        timeline = Timeline(tuple(spans), watcher.duration)
+    for held in (stepper.slots, stepper.gradients, stepper.results, stepper.optimizers):  # make room for the check
+        held.clear()
+    return _Rank(times, peak, parts), losses[0] if losses else None, timeline
+
+
+def _parts(stepper: Stepper) -> list[Part]:
     parts = []
-    for store in executor.program.forward + executor.program.backward:
+    for store in stepper.program.forward + stepper.program.backward:
         if isinstance(store, Store):
-            node = executor.graph.nodes[store.node]
-            tensor = executor.results[node.id] if node.op in ops.RESULTS else executor.gradients[node.args["target"]]
-            parts.append((node.id, executor.box(store.buffer), tensor.to("cpu", copy=True)))
+            node = stepper.graph.nodes[store.node]
+            tensor = stepper.results[node.id] if node.op in ops.RESULTS else stepper.gradients[node.args["target"]]
+            parts.append((node.id, stepper.box(store.buffer), tensor.to("cpu", copy=True)))
     return parts
 
 
-def _check(plan: Plan, measured: Measured, parts: list[Part], device: torch.device) -> None:
+def _check(plan: Plan, job: Job, measured: Measured, parts: list[Part], device: torch.device) -> None:
     """Every rank's part is compared, so replicas that disagree show too."""
     graph = plan.graph
-    expected = {node: tensor.cpu() for node, tensor in unsharded_step(graph, device, plan.settings.grad_accum).items()}
-    measured.max_error = max_error(graph, expected, parts)
+    expected = unsharded_step(graph, device, plan.settings.grad_accum, job.weights)
+    measured.max_error = max_error(graph, {node: tensor.cpu() for node, tensor in expected.items()}, parts)
     measured.gradients, measured.buffers, measured.outputs = {}, {}, {}
     tables = {"gradient": measured.gradients, "buffer_update": measured.buffers, "output": measured.outputs}
     for node_id, box, part in parts:

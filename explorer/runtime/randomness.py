@@ -24,7 +24,14 @@ def random_kernel(
     corner = () if as_one_device else tuple(part.start for part in local.outputs[0])
 
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        generator.manual_seed(seed_of(step(), drawn_by, corner))
+        state = generator.get_state()  # the user's own draws go on from where they were
+        try:
+            generator.manual_seed(seed_of(step(), drawn_by, corner))
+            return draw(tensors)
+        finally:
+            generator.set_state(state)
+
+    def draw(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not as_one_device:
             # Random kernels fill memory in order, so the same draw needs the same strides.
             return kernel(tensors if node.op.startswith("explorer.") else [tensor.contiguous() for tensor in tensors])

@@ -1,6 +1,7 @@
 """The unsharded step, and how far a sharded one is from it."""
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,16 +12,23 @@ from explorer.graph.dtypes import torch_dtype
 from explorer.runtime.kernels import Local, kernel_for
 from explorer.runtime.randomness import random_kernel
 from explorer.runtime.values import whole_value
+from explorer.runtime.watchdog import beat
+
+if TYPE_CHECKING:
+    from explorer.runtime.checkpoints import Weights
 
 
 @torch.no_grad()
-def unsharded_step(graph: Graph, device: torch.device, micro_steps: int = 1) -> dict[int, Tensor]:
+def unsharded_step(
+    graph: Graph, device: torch.device, micro_steps: int = 1, weights: "Weights | None" = None
+) -> dict[int, Tensor]:
     """What leaves the graph, by node, when one device runs it in order."""
-    state = {node.id: whole_value(graph, node, device) for node in graph.nodes if node.op in ops.SOURCES}
+    state = {node.id: whole_value(graph, node, device, weights) for node in graph.nodes if node.op in ops.SOURCES}
     results: dict[int, Tensor] = {}
     for step in range(micro_steps):
         values: dict[int, Tensor] = {}
         for node in graph.nodes:
+            beat()
             inputs = [values[value.id] for value in node.inputs]
             if node.op == "gradient":
                 results[node.id] = results.get(node.id, 0) + inputs[0] / micro_steps
@@ -56,6 +64,7 @@ def max_error(
     floor = max((size for node, size in largest.items() if graph.nodes[node].op == "gradient"), default=0) / 1000
     worst = 0.0
     for node, box, part in parts:
+        beat()
         if part.numel():
             wanted = wide[node][box]
             error = (

@@ -1,22 +1,29 @@
 """`run_on_gpus`: run a plan's own program, and measure it."""
 
+import hashlib
+import math
+import numbers
 import os
-import tempfile
+import pickle
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from explorer.errors import ExplorerError, one_of, positive_int
+from explorer.errors import ExplorerError, ExplorerWarning, one_of, positive_int
+from explorer.plan.file import dumps
 from explorer.plan.plan import Plan
+from explorer.runtime.communication import Communication
 from explorer.runtime.custom_ops import Definition, check_ops, define, definitions
-from explorer.runtime.launch import on_ranks
+from explorer.runtime.launch import on_ranks, private_folder
 from explorer.runtime.measure import Job, measure
-from explorer.runtime.ranks import join_group
 from explorer.runtime.run import Measured, Run
+from explorer.runtime.torchrun import Rank
+from explorer.runtime.watchdog import TIMEOUT
+from explorer.traces.matching import other_gpu
 from explorer.units import format_bytes
 
 _PROCESS_BYTES = 200 * 2**20  # what a CPU rank takes before it holds any tensor
@@ -30,8 +37,10 @@ def run_on_gpus(
     steps: int = 5,
     check: bool = False,
     checkpoint: Any = None,
+    communication: Communication | None = None,
+    timeout: float = TIMEOUT,
 ) -> Run:
-    """Start one process for each rank, and run the plan with real collectives.
+    """Run the plan in processes of its own, and measure it.
 
     Weights and inputs are the captured ones where those were real, else seeded random ones.
 
@@ -40,10 +49,12 @@ def run_on_gpus(
         mode: "all_ranks", or "one_rank" with its peers faked. "auto" is the first on a CPU or with GPUs enough.
         steps: How many steps to time, after one to warm up.
         check: Compare the first step with the unsharded one, and keep its whole gradients.
+        checkpoint: Take the weights from safetensors, a hub name or a distributed checkpoint.
+        communication: Your own all-gather and reduce-scatter, or the process group's allocator.
+        timeout: End the replay when no rank has made progress for this many seconds.
     """
-    if checkpoint is not None:
-        raise ExplorerError("a replay can't load a checkpoint. Load the weights into the model, and capture that.")
-    device, job = _job(plan, device, mode, steps, check, torch.cuda.device_count())
+    timeout = seconds("timeout", timeout)
+    device, job = _job(plan, device, mode, steps, check, communication)
     ranks = plan.cluster.n_gpus
     processes = ranks if job.mode == "all_ranks" else 1
     if device == "cpu":
@@ -53,32 +64,53 @@ def run_on_gpus(
             f"the plan has {ranks} ranks and this machine {torch.cuda.device_count()} GPUs. Pass mode='one_rank', "
             "or save the plan and run `torchrun ... -m explorer replay plan.json` on the cluster."
         )
-    with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-        tensors = Path(folder, "tensors")
-        torch.save(plan.graph.tensors, tensors)
-        bare = replace(plan, graph=replace(plan.graph, tensors={}))
-        measured = on_ranks(partial(_replay, bare, tensors, definitions(plan.graph), job), device, ranks, processes)
+    job, graph = _with_weights(job, plan, checkpoint), plan.graph
+    loaded = {node.id for node in graph.nodes if job.weights and node.op == "parameter"}
+    with private_folder() as folder:
+        torch.save({node: tensor for node, tensor in graph.tensors.items() if node not in loaded}, folder / "tensors")
+        bare = replace(plan, graph=replace(graph, tensors={}))
+        work = partial(_replay, bare, folder / "tensors", definitions(graph), _for_ranks(job))
+        measured = on_ranks(work, device, ranks, processes, timeout=timeout, folder=folder)
+    assert measured is not None
+    # A check on CPU ranks is after the numbers, and no one takes its times for a GPU's.
+    for message in (*([] if check and device == "cpu" else other_gpu(plan, measured.device)), *measured.warnings):
+        warnings.warn(message, ExplorerWarning, stacklevel=2)
     return Run(**vars(measured), plan=plan)
 
 
-def replay_under_torchrun(plan: Plan, device: str, steps: int, check: bool) -> Run | None:
-    """This process is one of the plan's ranks. The first gets the result."""
-    device, job = _job(plan, device, "all_ranks", steps, check, torch.cuda.device_count())
-    if (started := int(os.environ["WORLD_SIZE"])) != plan.cluster.n_gpus:
+def replay_as_rank(
+    rank: Rank, plan: Plan, *, device: str, mode: str, steps: int, check: bool, checkpoint: Any, communication: Any
+) -> Run | None:
+    """This process is one of the plan's ranks, under torchrun. The first gets the result."""
+    if one_of("mode", mode, ("auto", "all_ranks", "one_rank")) == "one_rank":
+        raise ExplorerError("--mode one_rank needs one process. Run `python -m explorer replay` without torchrun.")
+    device, job = _job(plan, device, "all_ranks", steps, check, communication)
+    if rank.world_size != plan.cluster.n_gpus:
         raise ExplorerError(
-            f"torchrun started {started} ranks and the plan has {plan.cluster.n_gpus}. "
+            f"torchrun started {rank.world_size} ranks and the plan has {plan.cluster.n_gpus}. "
             "Change --nproc-per-node or --nnodes."
         )
-    measured = measure(plan, job, join_group(device, int(os.environ["LOCAL_RANK"])))
-    dist.barrier()
-    dist.destroy_process_group()
+    digest = hashlib.sha256(dumps(plan).encode()).hexdigest()[:12]
+    rank.agree("plan", digest, "Use the same plan file, and the same release of Explorer, on every host.")
+    options = f"--device {device} --steps {steps}{' --check' * check}{' --checkpoint' * bool(checkpoint)}"
+    rank.agree("options", options, "Run the same command on every host.")
+    measured = measure(plan, _with_weights(job, plan, checkpoint), rank.join(device))
     return Run(**vars(measured), plan=plan) if measured else None
 
 
-def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, gpus: int) -> tuple[str, Job]:
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ExplorerError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return min(float(value), 1e8)  # the most that a timer takes
+
+
+def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, communication: object) -> tuple[str, Job]:
     if not isinstance(plan, Plan):
-        raise ExplorerError("run_on_gpus() takes a plan from solve(), or from explorer.load('plan.json').")
-    kind = one_of("device", str(device), ("cuda", "cpu"))
+        fix = "Pass its .plan." if isinstance(plan, Run) else "Get one from solve() or explorer.load('plan.json')."
+        raise ExplorerError(f"run_on_gpus() takes a plan, not a {type(plan).__name__}. {fix}")
+    if str(device).startswith("cuda:"):
+        raise ExplorerError(f"device={device!r} names one GPU. Pass 'cuda', and choose GPUs with CUDA_VISIBLE_DEVICES.")
+    kind, gpus = one_of("device", str(device), ("cuda", "cpu")), torch.cuda.device_count()
     mode = one_of("mode", mode, ("auto", "all_ranks", "one_rank"))
     check_ops(plan.graph)
     if kind == "cuda" and not gpus:
@@ -93,7 +125,17 @@ def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, gpus: i
         raise ExplorerError(
             'one rank with faked peers has no true result to check. Use device="cpu", or GPUs enough for all ranks.'
         )
-    return kind, Job(mode, positive_int("steps", steps), bool(check))
+    return kind, Job(mode, positive_int("steps", steps), bool(check), None, Communication.of(communication))
+
+
+def _with_weights(job: Job, plan: Plan, checkpoint: Any) -> Job:
+    if checkpoint is None:
+        return job
+    from explorer.runtime.checkpoints import Weights, wanted_by
+
+    weights = Weights(checkpoint, wanted_by(plan.graph))
+    weights.require()
+    return replace(job, weights=weights)
 
 
 def _check_host_memory(plan: Plan, processes: int) -> None:
@@ -107,8 +149,23 @@ def _check_host_memory(plan: Plan, processes: int) -> None:
         )
 
 
-def _replay(plan: Plan, tensors: Path, custom: list[Definition], job: Job, device: torch.device) -> Measured | None:
+def _for_ranks(job: Job) -> bytes:
+    """A class that was defined in a notebook or a script can't be imported by the ranks, so it is sent by value."""
+    own = Communication.of(job.communication)
+    if own.all_gather is None and own.reduce_scatter is None:
+        return pickle.dumps(job)
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(job)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ExplorerError(
+            f"your collectives can't be sent to the ranks ({error}). Have them make such objects at their first call."
+        ) from error
+
+
+def _replay(plan: Plan, tensors: Path, custom: list[Definition], job: bytes, device: torch.device) -> Measured | None:
     plan.graph.tensors = torch.load(tensors, map_location="cpu", mmap=True, weights_only=True)
     for definition in custom:
         define(definition)
-    return measure(plan, job, device)
+    return measure(plan, pickle.loads(job), device)

@@ -1,31 +1,37 @@
-"""What a replay measured."""
+"""What a replay measured, beside what its plan predicted."""
 
+import os
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from explorer.plan.headline import title
+from explorer.errors import positive_int
+from explorer.plan.headline import Figure, title
 from explorer.plan.plan import Plan
+from explorer.traces.matching import other_gpu
+from explorer.traces.predicted import simulated_timeline
+from explorer.traces.rows import Row, folded_rows, frame, kind_rows, largest, node_times
+from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
 from explorer.units import format_bytes, format_time
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class Span(NamedTuple):
-    """One instruction on the first rank, in seconds from the step's start."""
-
-    node: str
-    kind: str
-    start: float
-    end: float
+_FIGURES = ("step_time", "compute_time", "comm_time", "exposed_comm_time", "peak_memory", "loss")
 
 
 @dataclass(repr=False, eq=False)
 class Measured:
     """
     Attributes:
-        step_time: The median over the timed steps, on the slowest rank.
+        step_time: The median of `step_times`, each of which is the slowest rank's. In "one_rank" it is an estimate,
+            from the measured compute and the cost model's collectives, and there are no `step_times`.
         peak_memory: On the fullest rank. On a GPU it is the allocator's count of live tensors; on a CPU it is the
             storage that is live between instructions, without what kernels and collectives allocate inside.
+        timeline: Of the first rank, in a further step that was watched.
         loss, gradients, buffers, outputs: Of the first step. The last three are whole tensors by name, with `check`.
         max_error: With `check`, the largest relative error against the unsharded step.
     """
@@ -34,13 +40,44 @@ class Measured:
     device: str
     tf32: bool
     step_time: float
+    step_times: tuple[float, ...]
     peak_memory: int
-    timeline: list[Span]
+    timeline: Timeline
     loss: float | None
+    warnings: tuple[str, ...]
+    torch_version: str
     gradients: dict[str, Tensor] | None = None
     buffers: dict[str, Tensor] | None = None
     outputs: dict[str, Tensor] | None = None
     max_error: float | None = None
+
+    @property
+    def compute_time(self) -> float:
+        return self.timeline.compute_time
+
+    @property
+    def comm_time(self) -> float:
+        return self.timeline.comm_time
+
+    @property
+    def exposed_comm_time(self) -> float:
+        return self.timeline.exposed_comm_time
+
+    @property
+    def alone(self) -> bool:
+        return self.mode == "one_rank"
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The names of the figures that are measurements."""
+        if self.alone:
+            return "compute_time", "peak_memory"
+        return tuple(name for name in _FIGURES if getattr(self, name) is not None)
+
+    @property
+    def not_measured(self) -> tuple[str, ...]:
+        """The others. Their communication is the cost model's, and the loss is None."""
+        return tuple(name for name in _FIGURES if name not in self.measured)
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -49,20 +86,90 @@ class Run(Measured):
 
     plan: Plan
 
-    def __repr__(self) -> str:
-        plan, alone = self.plan, self.mode == "one_rank"
-        who = "one rank, its peers faked," if alone else f"{plan.cluster.n_gpus} ranks"
-        what, predicted = ("Compute time", plan.compute_time) if alone else ("Step time", plan.step_time)
-        lines = [
-            f"Replay of {title(plan)}",
-            f"Measured with {who} on {self.device}; predicted for {plan.cluster.gpu.name}:",
-            f"  {what:<13} {format_time(self.step_time)} measured, {format_time(predicted)} predicted",
-            f"  Peak memory   {format_bytes(self.peak_memory)} measured, {format_bytes(plan.peak_memory)} predicted",
+    @cached_property
+    def predicted(self) -> Timeline:
+        return simulated_timeline(self.plan, self.plan.simulation, unslowed=self.alone)
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the figures."""
+        notes = [*other_gpu(self.plan, self.device), *self.warnings]
+        if self.alone:
+            notes.append("Communication was not measured. The step time takes it from the cost model.")
+        if self.plan.settings.compile:
+            notes.append("Compiled ops are timed together. Their time is split among nodes and kinds as predicted.")
+        return notes
+
+    @property
+    def rows(self) -> list[Row]:
+        step, *rest = kind_rows(self.timeline, self.predicted, only_compute=self.alone)
+        return [step if self.alone else step._replace(measured=self.step_time), *rest]
+
+    @cached_property
+    def node_rows(self) -> list[Row]:
+        return folded_rows(self.timeline, self.predicted, COMPUTE_KINDS + (() if self.alone else COMM_KINDS))
+
+    def table(self) -> "pd.DataFrame":
+        """Measured and predicted seconds: of the step, each kind of kernel and collective, exposed and idle time."""
+        return frame(self.rows)
+
+    def nodes(self) -> "pd.DataFrame":
+        """Each node's compute in one step, with its recomputation and copies. A parameter's is its optimizer step."""
+        measured, predicted = (node_times(side, COMPUTE_KINDS) for side in (self.timeline, self.predicted))
+        nodes = [node for node in self.plan.graph.nodes if node.name in measured or node.name in predicted]
+        table = frame([Row(n.name, measured.get(n.name, 0.0), predicted.get(n.name, 0.0)) for n in nodes])
+        return table.assign(op=[n.op for n in nodes], phase=[n.phase for n in nodes], module=[n.module for n in nodes])
+
+    def misses(self, count: int = 10) -> "pd.DataFrame":
+        """The nodes and collectives that the prediction misses by most. A repeated block's are added up."""
+        return frame(largest(self.node_rows, positive_int("count", count)))
+
+    @property
+    def title(self) -> str:
+        return f"Replay of {title(self.plan)}"
+
+    @property
+    def sentence(self) -> str:
+        count = self.plan.cluster.n_gpus
+        who = "one rank, its peers faked," if self.alone else f"{count} rank{'s' * (count > 1)}"
+        return f"Measured with {who} on {self.device}; predicted for {self.plan.cluster.gpu.name}."
+
+    @property
+    def figures(self) -> list[Figure]:
+        def figure(label: str, name: str, predicted: float) -> Figure:
+            value, text = getattr(self, name), format_bytes if name == "peak_memory" else format_time
+            how = "measured" if name in self.measured else "estimated"
+            return Figure(f"{label}, {how}", text(value), f"{text(predicted)} predicted")
+
+        return [
+            figure("Step time", "step_time", self.plan.step_time),
+            figure("Compute time", "compute_time", self.predicted.compute_time),
+            figure("Exposed communication", "exposed_comm_time", self.predicted.exposed_comm_time),
+            figure("Peak memory", "peak_memory", self.plan.peak_memory),
         ]
-        if alone:
-            lines.append("  Communication was not measured.")
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one JSON file, with the plan in it and no tensors, that `explorer.load` reads."""
+        from explorer.runtime.run_file import save
+
+        return save(self, path)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write a report that opens with no network."""
+        from explorer.views.run_report import write_report
+
+        return write_report(self, path)
+
+    def _repr_html_(self) -> str:
+        from explorer.views.run_report import notebook_html
+
+        return notebook_html(self)
+
+    def __repr__(self) -> str:
+        lines = [self.title, self.sentence, *(f"  {f.label:<33} {f.value} ({f.detail})" for f in self.figures)]
         if self.loss is not None:
-            lines.append(f"  Loss          {self.loss:.6g}")
+            lines.append(f"  {'Loss':<33} {self.loss:.6g}")
         if self.max_error is not None:
             lines.append(f"  Largest relative error against the unsharded step: {self.max_error:.1e}")
-        return "\n".join(lines)
+        lines += ["Largest misses:", *(f"  {row}" for row in largest(self.node_rows, 3))]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])

@@ -1,24 +1,54 @@
-"""The tensors that a replay starts from: the captured ones where they were real, else seeded ones."""
+"""The tensors that a replay starts from: a checkpoint's, else the captured ones if real, else seeded ones."""
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import from_bytes
 from explorer.graph.dtypes import torch_dtype
+from explorer.runtime.kernels import Box
 from explorer.runtime.randomness import seed_of
+from explorer.runtime.watchdog import beat
+from explorer.sharding.layout import shape_of
+
+if TYPE_CHECKING:
+    from explorer.runtime.checkpoints import Weights
+
+_BLOCK = 2**21  # elements that are drawn at once, so that no rank has to make the whole of a large tensor
 
 
-def whole_value(graph: Graph, node: Node, device: torch.device) -> torch.Tensor:
-    """The same on every rank. A captured tensor stays where it is, and must not be written to."""
+def whole_value(graph: Graph, node: Node, device: torch.device, weights: "Weights | None" = None) -> Tensor:
+    return part_of_value(graph, node, tuple(slice(0, size) for size in node.shape), device, weights)
+
+
+def part_of_value(graph: Graph, node: Node, box: Box, device: torch.device, weights: "Weights | None" = None) -> Tensor:
+    """A new tensor. The whole that it is a part of is the same on every rank, and under every plan."""
+    beat()
     dtype = torch_dtype(graph.parameters[node.name].dtype if node.op == "parameter" else node.dtype)
+    part = torch.empty(shape_of(box), dtype=dtype, device=device)
+    if weights is not None and node.op in ("parameter", "buffer") and node.name in weights:
+        return part.copy_(weights.read(node.name, box))
     if node.id in graph.tensors:
-        return graph.tensors[node.id]
+        return part.copy_(graph.tensors[node.id].detach()[box])
     if node.id in graph.constants:
-        return from_bytes(graph.constants[node.id], node.shape, dtype)
-    generator = torch.Generator(device).manual_seed(seed_of("value", node.name))
-    tensor = torch.empty(node.shape, dtype=dtype, device=device)
+        return part.copy_(from_bytes(graph.constants[node.id], node.shape, dtype)[box])
+    if not node.shape or not part.numel():
+        return _fill(graph, node, part, 0)
+    rows, step = box[0], max(_BLOCK // math.prod(node.shape[1:]), 1)
+    for first in range(rows.start // step * step, rows.stop, step):
+        block = _fill(graph, node, part.new_empty(min(step, node.shape[0] - first), *node.shape[1:]), first)
+        start, stop = max(first, rows.start), min(first + step, rows.stop)
+        part[start - rows.start : stop - rows.start] = block[(slice(start - first, stop - first), *box[1:])]
+        beat()
+    return part
+
+
+def _fill(graph: Graph, node: Node, tensor: Tensor, first_row: int) -> Tensor:
+    key = (node.name, first_row) if first_row else (node.name,)
+    generator, dtype = torch.Generator(tensor.device).manual_seed(seed_of("value", *key)), tensor.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
         given = graph.inputs.get(node.name)
         return tensor.random_(given.low, given.high + 1, generator=generator) if given else tensor.zero_()

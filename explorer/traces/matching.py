@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError
-from explorer.hardware.gpu import find_gpu
+from explorer.hardware.catalogue import find_gpu
 from explorer.traces.timeline import COMM_KINDS, Timeline
 from explorer.traces.trace import Trace
 from explorer.units import format_bytes, format_time
@@ -17,6 +17,7 @@ _HOST_BOUND = 0.2  # of a step
 
 
 def _catalogue_name(name: str) -> str:
+    name = name.removesuffix(" (calibrated)")
     try:
         return find_gpu(name).name
     except ExplorerError:

@@ -25,8 +25,11 @@ def compute_kind(graph: Graph, instruction: Compute | Convert | Store | Update) 
     return "optimizer" if isinstance(instruction, Update) else "other"
 
 
-def simulated_timeline(plan: "Plan", simulation: Simulation) -> Timeline:
-    """A whole step. A simulation holds one micro-step, which is repeated here."""
+def simulated_timeline(plan: "Plan", simulation: Simulation, *, unslowed: bool = False) -> Timeline:
+    """A whole step. A simulation holds one micro-step, which is repeated here.
+
+    With `unslowed` a kernel takes the time that it would take alone, and what collectives add to it counts as exposed.
+    """
     graph, repeats = plan.graph, plan.settings.grad_accum
     micro_step = max((event.end for event in simulation.events if event.section != "optimizer"), default=0.0)
     spans = []
@@ -34,6 +37,7 @@ def simulated_timeline(plan: "Plan", simulation: Simulation) -> Timeline:
         task, name = event.task, graph.nodes[event.instruction.node].name
         if task.time:
             kind, nbytes = (task.kind, task.nbytes) if task.link else (compute_kind(graph, event.instruction), 0)
+            start, end = event.start, event.start + task.time if unslowed and not task.link else event.end
             for index in [repeats - 1] if event.section == "optimizer" else range(repeats):
-                spans.append(Span(name, kind, event.start + index * micro_step, event.end + index * micro_step, nbytes))
+                spans.append(Span(name, kind, start + index * micro_step, end + index * micro_step, nbytes))
     return Timeline(tuple(sorted(spans, key=lambda span: span.start)), simulation.step_time)

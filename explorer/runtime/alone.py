@@ -1,0 +1,45 @@
+"""One rank with faked peers: its measured kernels, put together with the cost model's collectives."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from explorer.plan.plan import Plan
+from explorer.runtime.watching import Timed
+from explorer.schedule.program import Convert, Free, Instruction, Task, Wait
+from explorer.schedule.simulator import simulate
+from explorer.traces.predicted import simulated_timeline
+from explorer.traces.timeline import COMM_KINDS, Span, Timeline
+
+
+def estimate(plan: Plan, step_time: float, watched: Sequence[Sequence[tuple[Timed, Span]]]) -> Timeline:
+    """The step as the simulator has it, with each kernel's measured time in place of its prediction.
+
+    Args:
+        step_time: Of a step that was not slowed by watching. The watched steps say only how it divides.
+    """
+    steps: list[dict[int | None, float]] = []
+    for spans in watched:
+        steps.append(times := defaultdict(float))
+        for instruction, span in spans:
+            times[None if span.kind in COMM_KINDS else id(instruction)] += span.time
+    medians = {key: statistics.median(times[key] for times in steps) for key in list(steps[0])}
+    scale = step_time / (sum(medians.values()) or 1)
+    sections = {}
+    for name, section in plan.program.sections.items():
+        share = scale / (1 if name == "optimizer" else plan.settings.grad_accum)
+        sections[name] = tuple(_taking(medians.get(id(i), 0.0) * share, i) for i in section)
+    program = replace(plan.program, **sections)  # type: ignore[arg-type]
+    return simulated_timeline(plan, simulate(program, plan.settings.grad_accum), unslowed=True)
+
+
+def _taking(time: float, instruction: Instruction) -> Instruction:
+    """With its own kernels at `time` in all."""
+    if isinstance(instruction, Free | Wait):
+        return instruction
+    if predicted := sum(task.time for task in instruction.tasks if not task.link):
+        tasks = (task if task.link else task._replace(time=task.time * time / predicted) for task in instruction.tasks)
+        return replace(instruction, tasks=tuple(tasks))
+    extra = (Task("copy" if isinstance(instruction, Convert) else "compute", time),) if time else ()
+    return replace(instruction, tasks=extra + instruction.tasks)

@@ -1,0 +1,44 @@
+"""Whole training steps on a replay's own weights, inputs and optimizer."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.plan.plan import Plan
+from explorer.runtime.executor import Executor
+from explorer.runtime.optimizers import Optimizer
+from explorer.runtime.values import part_of_value
+from explorer.schedule.program import Update
+
+if TYPE_CHECKING:
+    from explorer.runtime.checkpoints import Weights
+
+
+class Stepper(Executor):
+    def __init__(self, plan: Plan, device: torch.device, weights: "Weights | None" = None, **options: Any) -> None:
+        super().__init__(plan, device, **options)
+        for node, buffer in self.program.sources.items():
+            self.slots[buffer] = part_of_value(self.graph, self.graph.nodes[node], self.box(buffer), device, weights)
+            if self.graph.nodes[node].op == "output_gradient":  # so the micro-steps' gradients average
+                self.slots[buffer] /= plan.settings.grad_accum
+        self.optimizers = {
+            update.node: Optimizer(plan.settings.optimizer, self.slots[self.program.sources[update.node]])
+            for update in self.program.optimizer
+            if isinstance(update, Update)
+        }
+
+    def forward_and_backward(self) -> None:
+        self.gradients.clear()
+        for _ in range(self.plan.settings.grad_accum):
+            self.slots = {buffer: self.slots[buffer] for buffer in self.program.sources.values()}
+            self.results.clear()
+            self.run(self.program.forward)
+            self.run(self.program.backward)
+            # The backward reads a buffer's old value, so the new one takes its place only now.
+            for node in map(self.graph.nodes.__getitem__, self.results):
+                if node.op == "buffer_update":
+                    self.slots[self.program.sources[node.args["target"]]] = self.results[node.id]
+            self.micro_steps += 1
+
+    def update(self) -> None:
+        self.run(self.program.optimizer)
