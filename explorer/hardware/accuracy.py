@@ -15,7 +15,7 @@ _ALIGNMENT = 8  # elements of a 16-bit row, for cuBLAS's fastest kernels
 
 
 def typical_step_error(cluster: Cluster) -> float:
-    """The median relative error on published steps that were left out of the fit. docs/costs.md has the table.
+    """The median relative error on published steps that were left out of the fit. docs/accuracy.md has the table.
 
     Where the GPU has no measured step behind it, or the network is a guess, it is their 90th percentile instead.
     """

@@ -9,6 +9,7 @@ from explorer.errors import ExplorerError
 from explorer.hardware.calibration_file import Calibration, KernelTime
 from explorer.hardware.catalogue import find_gpu
 from explorer.hardware.compute import body_time, correction_key
+from explorer.hardware.constants import Kernels
 from explorer.hardware.curves import rising
 from explorer.hardware.fitting import fit_matmuls
 from explorer.hardware.gpu import GPU, precision
@@ -28,8 +29,8 @@ def gpu_of(calibration: Calibration) -> GPU:
     try:
         gpu = find_gpu(calibration.device)
     except ExplorerError:
-        gpu = GPU(calibration.device, calibration.memory, 1.0, 1.0)
-        gpu = replace(gpu, memory_bandwidth=plain[-1][0] / plain[-1][1] / gpu.kernels.stream_efficiency)
+        rate = max([plain[-1][0] / plain[-1][1], *(row.nbytes / row.seconds for row in rows if row.op == "sgd")])
+        gpu = GPU(calibration.device, calibration.memory, rate / Kernels.stream_efficiency, 1.0)
     rates: dict[str, float] = defaultdict(float)
     for row in matmuls:
         name = _RATES[precision(row.dtype, row.tf32)]

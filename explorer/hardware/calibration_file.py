@@ -8,8 +8,10 @@ from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.files import write_atomically
+from explorer.hardware.gpu import precision
 from explorer.hardware.network import COLLECTIVES
 from explorer.hardware.text import read_text
+from explorer.units import format_bytes, format_time
 
 FORMAT, VERSION = "explorer-calibration", 1
 
@@ -49,6 +51,23 @@ class Calibration:
     compute_slowdown: float | None
     kernels: tuple[KernelTime, ...]
     collectives: tuple[CollectiveTime, ...]
+
+    def __str__(self) -> str:
+        """The best rate of each kind, for a user to hold against what they expect."""
+        rates: dict[str, float] = {}
+        for row in self.kernels:
+            if row.kind in ("matmul", "attention"):
+                name = f"{row.op.replace('_', ' ')}, {precision(row.dtype, row.tf32)}"
+                rates[name] = max(rates.get(name, 0), row.flops / row.seconds)
+        lines = {name: f"{rate / 1e12:.3g} TFLOP/s" for name, rate in sorted(rates.items(), reverse=True)}
+        plain = max((row for row in self.kernels if row.op == "stream"), key=lambda row: row.nbytes)
+        lines["memory"] = f"{plain.nbytes / plain.seconds / 1e9:.4g} GB/s"
+        lines["host"] = f"{format_time(self.host)} an op"
+        for last in sorted(self.collectives, key=lambda row: row.nbytes):
+            name = f"{last.kind}, {last.ranks} ranks" + (f" on {last.nodes} nodes" if last.nodes > 1 else "")
+            lines[name] = f"{format_time(last.seconds)} for {format_bytes(last.nbytes)}"
+        width = max(map(len, lines))
+        return "\n".join([f"Measured on {self.device}:", *(f"  {key:{width}}  {text}" for key, text in lines.items())])
 
 
 def write_calibration(calibration: Calibration, path: str | os.PathLike[str]) -> Path:

@@ -17,13 +17,18 @@ _PLAIN_ATTENTION_EFFICIENCY = 0.5  # without tensor cores
 _BACKWARD_EFFICIENCY = 0.92  # of attention, beside its forward
 _ATTENTION_PROLOGUE = 128  # what starting and storing a block of queries takes, in keys
 _CONVOLUTION_EFFICIENCY = 0.5
+_IN_PLACE = ("adamw", "adam", "sgd")
 
 
 def kernel_time(gpu: GPU, work: Work, tf32: bool) -> float:
     if work.kind == "matmul" and work.dims:
         return matmul_time(gpu, work.dims, work.dtype, tf32)
-    scale = dict(gpu.corrections).get(correction_key(work, tf32), 1.0)
-    return gpu.kernels.launch + scale * body_time(gpu, work, tf32)
+    time = body_time(gpu, work, tf32)
+    if corrections := dict(gpu.corrections):
+        time *= corrections.get(correction_key(work, tf32), 1.0 if work.flops else corrections.get("add", 1.0))
+    if gpu.stream_times and work.op not in _IN_PLACE:  # a CPU is slow to get large fresh tensors from its system
+        time = max(time, interpolate(gpu.stream_times, work.nbytes))
+    return gpu.kernels.launch + time
 
 
 def streaming_time(gpu: GPU, nbytes: float, op: str = "") -> float:
@@ -38,10 +43,7 @@ def correction_key(work: Work, tf32: bool) -> str:
 def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
     """Less the launch, and before any correction."""
     constants = gpu.kernels
-    if gpu.stream_times:
-        memory = interpolate(gpu.stream_times, work.nbytes)
-    else:
-        memory = work.nbytes / (gpu.memory_bandwidth * constants.stream_efficiency)
+    memory = work.nbytes / (gpu.memory_bandwidth * constants.stream_efficiency)
     if not work.flops:
         return memory
     peak = gpu.peak_flops(work.dtype, tf32)

@@ -53,4 +53,4 @@ def fit_matmuls(gpu: GPU, rows: Sequence[Matmul], rates: Sequence[str] = ()) -> 
         return [matmul_time.__wrapped__(trial, *row[:3]) for row in rows]
 
     start = {name: getattr(gpu.kernels, name) for name in MATMUL_CONSTANTS} | {r: getattr(gpu, r) for r in rates}
-    return changed(fit(start, predict, [row[3] for row in rows], ceilings={"wave": 1, "efficiency": 1}))
+    return changed(fit(start, predict, [row[3] for row in rows], ceilings={"wave": 1, "efficiency": 1, "throttle": 1}))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
-from explorer.hardware.compute import body_time, kernel_time, streaming_time
+from explorer.hardware.compute import kernel_time, streaming_time
 from explorer.hardware.fusion import fuse
 from explorer.hardware.host import host_wait
 from explorer.hardware.work import work_of
@@ -86,8 +86,8 @@ class Pricer:
         gpu, part = self.cluster.gpu, self._fused.get(node.id)
         if part is None:
             return self._wait + kernel_time(gpu, work_of(node, inputs, outputs), self.settings.tf32)
-        traffic = body_time(gpu, part.work(node, inputs, outputs), False)
-        return traffic + (self._wait + gpu.kernels.launch if part.launches else 0)
+        time = kernel_time(gpu, part.work(node, inputs, outputs), False)
+        return time + self._wait if part.launches else time - gpu.kernels.launch
 
     def _exchange(self, node: Node, strategy: Strategy, shape: Shape) -> tuple[Task, ...]:
         """A pass over the input for its statistic, which is then gathered: one number a row, or four a channel."""

@@ -1,0 +1,92 @@
+"""Timing collectives. Every rank must make the same calls, so they agree on each time before they act on it."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from explorer.hardware.calibration_file import CollectiveTime
+from explorer.hardware.network import COLLECTIVES, groups_along, span_of
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def _call(kind: str, whole: Tensor, group: Any, **options: Any) -> Any:
+    """The result is allocated each time, as it is in a step."""
+    part = whole[: len(whole) // group.size()]
+    if kind == "all_gather":
+        return _all_gather(torch.empty_like(whole), part, group=group, **options)
+    if kind == "reduce_scatter":
+        return _reduce_scatter(torch.empty_like(part), whole, group=group, **options)
+    if kind == "all_reduce":
+        return dist.all_reduce(whole, group=group, **options)
+    return dist.all_to_all_single(torch.empty_like(whole), whole, group=group, **options)
+
+
+def _slowest(call: Callable[[], object], calls: int, device: torch.device) -> float:
+    """Seconds for each call, on the slowest rank."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    dist.barrier()
+    start = now()
+    for _ in range(calls):
+        call()
+    seconds = torch.tensor([(now() - start) / calls], device=device)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)
+
+
+def time_collectives(device: torch.device, per_node: int, seconds: float) -> Iterator[CollectiveTime]:
+    """Over all ranks, over each node, across the nodes and in pairs, with all such groups running at once."""
+    world = dist.get_world_size()
+    layouts = [((world,), 0), ((world // per_node, per_node), 1), ((world // per_node, per_node), 0)]
+    layouts += [((world // 2, 2), 1)] if per_node % 2 == 0 else []
+    by_span = {span_of(mesh, (axis,), per_node): (mesh, axis) for mesh, axis in layouts if mesh[axis] > 1}
+    powers = range(10, 29 if device.type == "cuda" else 25, 2)
+    each = seconds / (len(by_span) * len(COLLECTIVES) * len(powers))
+    for span, (mesh, axis) in by_span.items():
+        group = dist.new_subgroups_by_enumeration(groups_along(mesh, (axis,)).tolist())[0]
+        for kind in COLLECTIVES:
+            for power in powers:
+                whole = torch.zeros(-(-(2**power) // (4 * span.ranks)) * span.ranks, device=device)
+                call = partial(_call, kind, whole, group)
+                call()
+                calls = max(1, min(20, int(each / 4 / _slowest(call, 1, device))))
+                took = statistics.median(_slowest(call, calls, device) for _ in range(3))
+                yield CollectiveTime(kind, *span, whole.nbytes, took)
+                if took > each:
+                    break
+
+
+def compute_slowdown(device: torch.device, dtype: torch.dtype) -> float:
+    """The compute time that is lost for each second of a collective beside it."""
+    cuda = device.type == "cuda"
+    whole = torch.zeros((2**26 if cuda else 2**21) // dist.get_world_size() * dist.get_world_size(), device=device)
+    x = torch.randn((4096 if cuda else 256,) * 2, dtype=dtype, device=device)
+    gather = partial(_call, "all_gather", whole, dist.group.WORLD)
+    _slowest(lambda: (gather(), x @ x), 1, device)
+    alone = _slowest(gather, 3, device)
+    count = min(1000, int(2 * alone / _slowest(lambda: x @ x, 3, device)) + 1)
+
+    def compute(beside: bool) -> None:
+        work = gather(async_op=True) if beside else None
+        for _ in range(count):
+            torch.mm(x, x)
+        if work:
+            work.wait()
+
+    lost = [
+        _slowest(partial(compute, True), 2, device) - _slowest(partial(compute, False), 2, device) for _ in range(5)
+    ]
+    return min(max(statistics.median(lost) / alone, 0.0), 0.9)
