@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from explorer.graph.dtypes import itemsize
+from explorer.graph.modules import Module, Rerun
 from explorer.graph.ops import SINKS, SOURCES, VIEWS
 
 
@@ -128,8 +129,9 @@ class Graph:
     """One micro-step over all ranks, in the order in which one device runs it.
 
     `constants` has the bytes of the tensors that belong to the code and not to a checkpoint, by node.
+    `modules` is by path, with "" for the root, and `rerun` traces the forward again.
     `tensors` has the real weights, buffers and inputs, where the capture had them.
-    `derived` is a cache for what others work out from the graph. Neither of these two is saved.
+    `derived` is a cache for what others work out from the graph. The last three are not saved.
     """
 
     name: str
@@ -138,11 +140,13 @@ class Graph:
     inputs: dict[str, Input]
     constants: dict[int, bytes]
     call: Call = field(default_factory=Call)
+    modules: dict[str, Module] = field(default_factory=dict)
+    rerun: Rerun | None = field(default=None, metadata={"saved": False})
     tensors: dict[int, Any] = field(default_factory=dict, metadata={"saved": False})
     derived: dict[Any, Any] = field(default_factory=dict, metadata={"saved": False})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"derived": {}}
+        return vars(self) | {"derived": {}, "rerun": None}
 
     @cached_property
     def producer(self) -> dict[int, Node]:

@@ -96,7 +96,7 @@ def decoder(hint: Any) -> Callable[[Any], Any]:
         if type(None) in arguments:
             present = decoder(reduce(operator.or_, (kind for kind in arguments if kind is not type(None))))
             return lambda data: None if data is None else present(data)
-        by_name = {kind.__name__: decoder(kind) for kind in arguments}
+        by_name = {"list" if kind.__name__ == "tuple" else kind.__name__: decoder(kind) for kind in arguments}
         return lambda data: by_name[data["type"] if type(data) is dict else type(data).__name__](data)
     if origin is dict:
         value = decoder(arguments[1])

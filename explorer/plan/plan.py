@@ -42,6 +42,7 @@ class Plan:
         exposed_comm_time: The time for which the GPU only waits for communication.
         gap: The solver's proven relative gap, or None for a recipe.
         notes: What was assumed, or may surprise.
+        recipe: For a plan that stock PyTorch can run, its recipe, with every default worked out for this graph.
     """
 
     graph: Graph
@@ -54,6 +55,7 @@ class Plan:
     peak_memory: int
     gap: float | None
     notes: tuple[str, ...]
+    recipe: Recipe | None = None
 
     @property
     def compute_time(self) -> float:

@@ -15,6 +15,9 @@ from explorer.schedule.track import Track
 from explorer.sharding.layout import ranks
 
 _FULL = 10  # a collective that takes this many times its latency has little to gain from company
+# What a second on a link is worth in seconds of copying: all of it where the link is the limit, and next to nothing
+# where it is hidden. One figure serves both, so that the MILP knows which conversions will be bucketed.
+_LINK_WORTH = 0.3
 
 
 def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
@@ -67,12 +70,21 @@ def shared(pricer: Pricer, tasks: tuple[Task, ...], company: int) -> tuple[Task,
     """A conversion's part of the tasks of a bucket of `company` like it: what the MILP takes it to cost."""
     if company < 2 or _fullness(pricer, tasks) >= 1:
         return tasks
-    return tuple(task._replace(time=task.time - latency(pricer, task) * (1 - 1 / company)) for task in tasks)
+    together = (*tasks, _flat_copy(pricer, tasks))
+    return tuple(task._replace(time=task.time - latency(pricer, task) * (1 - 1 / company)) for task in together)
+
+
+def _flat_copy(pricer: Pricer, tasks: Sequence[Task]) -> Task:
+    return pricer.copy(2 * max(task.nbytes for task in tasks))
 
 
 def _fullness(pricer: Pricer, tasks: Sequence[Task]) -> float:
-    fixed = sum(latency(pricer, task) for task in tasks if task.link)
-    return (_link_time(tasks) - fixed) / (_FULL * fixed) if fixed else math.inf
+    """The share of a bucket that a conversion fills: 1 or more if it is better off alone."""
+    if not (fixed := sum(latency(pricer, task) for task in tasks if task.link)):
+        return math.inf
+    saved = _LINK_WORTH * fixed + sum(latency(pricer, task) for task in tasks if not task.link)
+    copy = _flat_copy(pricer, tasks)
+    return (_link_time(tasks) - fixed) / (_FULL * fixed) if saved > copy.time - latency(pricer, copy) else math.inf
 
 
 def _link_time(tasks: Sequence[Task]) -> float:
@@ -101,18 +113,13 @@ def _buckets(track: Track) -> list[tuple[list[int], Convert]]:
     movable = {p: c for p, c in track.collectives.items() if track.is_gather(c) or track.is_reduction(c)}
     on_links = sum(_link_time(convert.tasks) for convert in movable.values())
     on_gpu = sum(task.time for item in track.items for task in getattr(item, "tasks", ()) if not task.link)
-    # With time to spare on the links, a collective costs only what it takes from the compute. With none, the whole
-    # of it counts, and buckets grow past their windows.
-    link_bound = on_links > on_gpu
-    weight = 1.0 if on_links > on_gpu / 2 else pricer.cluster.compute_slowdown
+    link_bound = on_links > on_gpu  # then buckets grow past their windows
     runs: dict[Hashable, list[list[int]]] = defaultdict(lambda: [[]])
     filled: dict[Hashable, float] = defaultdict(float)
-    worth: dict[int, float] = {}  # the fullness of each list of tasks that gains from a bucket; twins share theirs
+    worth: dict[int, float] = {}  # the fullness of each list of tasks; twins share theirs
     for position, convert in movable.items():
         if id(tasks := convert.tasks) not in worth:
-            saved = sum(latency(pricer, task) * (weight if task.link else 1) for task in tasks)
-            copy = pricer.copy(2 * max(task.nbytes for task in tasks))
-            worth[id(tasks)] = _fullness(pricer, tasks) if saved > copy.time - latency(pricer, copy) else math.inf
+            worth[id(tasks)] = _fullness(pricer, tasks)
         if worth[id(tasks)] < 1 and (key := convert.bucket_key):
             where = track.section(position) if link_bound else draft.window[convert.target]
             if filled[key := (key, where, track.is_gather(convert))] >= 1:
@@ -122,7 +129,7 @@ def _buckets(track: Track) -> list[tuple[list[int], Convert]]:
             filled[key] += worth[id(tasks)]
 
     def cost(tasks: Sequence[Task]) -> float:
-        return sum(task.time * (weight if task.link else 1) for task in tasks)
+        return sum(task.time * ((1 if link_bound else _LINK_WORTH) if task.link else 1) for task in tasks)
 
     buckets = []
     for positions in (run for found in runs.values() for run in found if len(run) > 1):

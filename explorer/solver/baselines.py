@@ -4,7 +4,8 @@ import math
 
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
-from explorer.solver.solve import named_recipes, solve
+from explorer.solver.rivals import named_recipes
+from explorer.solver.solve import solve
 
 
 def recipe_plans(plan: Plan) -> list[Plan]:

@@ -1,16 +1,19 @@
 """The MILP: the time and memory of the program that the lowering would emit, in terms of the decisions.
 
 It walks the whole graph, but twins share their variables, so its size is that of the folded graph. A block's nodes
-are recomputed in some whole number of its repeats: the earliest, whose activations would be held the longest.
+are recomputed in some whole number of its repeats: the earliest, whose activations would be held the longest. A
+weight is kept gathered in some whole number of them too: the last.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from explorer.graph import Node, Value, ops
+from explorer.schedule.buckets import shared
 from explorer.schedule.lowering import Decisions
 from explorer.schedule.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
@@ -49,6 +52,9 @@ class Formulation:
                 self._points[node.id].append(point := self.ledger.point(index, position))
                 for i, value in enumerate(node.inputs):
                     self._uses[value.id].setdefault(index, []).append(Use(point, node, i))
+        self._weights_in = Counter(
+            min(uses) for value, uses in self._uses.items() if pricer.is_weight(self.graph.value(value))
+        )
         for index, window in enumerate(space.windows):
             for node in window.nodes:
                 self._add_run(node, index)
@@ -65,9 +71,11 @@ class Formulation:
         time, unhidden, self.window_kinds = self.ledger.step_time(self.model, unit, pricer.cluster.compute_slowdown)
         self.seconds = accum * unit  # per unit of the objective
         self.time = time + 1 / self.seconds * updates
+        self.blocking_time = unhidden + 1 / self.seconds * updates
         self.ties = _HIDDEN_WORK * unhidden + Expr(dict.fromkeys(self.model.helpers, _HELPERS))
         self.peak = self.model.variable(np.inf)
-        self.memory = self.ledger.memory(self.model)
+        self.memory = self.ledger.memory(self.model, overlapped=True)
+        self.lean_memory = self.ledger.memory(self.model, overlapped=False)
 
     def unused_options(self, solution: np.ndarray) -> np.ndarray:
         """A mask of the variables that stand for options on which `solution` puts no weight."""
@@ -84,11 +92,12 @@ class Formulation:
             segment = self._segment[node_id]
             if segment.index < round(self._again(self.graph.nodes[node_id]).at(solution) * segment.count):
                 recomputed.add(node_id)
-        kept = {
-            (value, self.space.windows[window].mirror or 0)
-            for (value, window), found in self._supplies.items()
-            if found.keep.at(solution) > 0.5
-        }
+        kept = set()
+        for (value, window), found in self._supplies.items():
+            if found.keep is not ZERO and (mirror := self.space.windows[window].mirror):
+                segment = self.space.segments[mirror - 1]
+                if segment.count - segment.index <= round(found.keep.at(solution) * segment.count):
+                    kept.add((value, mirror))
         return Decisions(strategies, recomputed, kept)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -181,15 +190,31 @@ class Formulation:
             is_weight = self.pricer.is_weight(value)
             must_keep = self.space.keep_weights.get(mirror or 0) if is_weight else None
 
-            def price(pair: Pair) -> Conversion:
-                conversion = self.pricer.use(value, *pair)
-                assert conversion is not None
-                return conversion
+            repeats = self.space.segments[mirror - 1].count if mirror and is_weight else 1
 
-            key = ("supply", self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, must_keep)
-            found = self._once(key, lambda: supply(self.model, uses, price, is_weight, forward, must_keep))
+            key = (
+                "supply",
+                self._place(value),
+                tuple(edges),
+                tuple(runs for _, runs in uses),
+                forward,
+                must_keep,
+                repeats,
+            )
+            found = self._once(
+                key,
+                lambda: supply(
+                    self.model, uses, cache(partial(self._price, value)), is_weight, forward, must_keep, repeats
+                ),
+            )
             self._supplies[value.id, window] = found
         return self._supplies[value.id, window]
+
+    def _price(self, value: Value, pair: Pair) -> Conversion:
+        dies = bool(pair[0].partial) and self.pricer.has_one_reader(value)
+        how = self.pricer.use(value, *pair, overwrites=dies)
+        assert how is not None
+        return self._in_bucket(how, value) if self.pricer.is_weight(value) else how
 
     def _last_read(self, use: Use, window: int) -> int:
         """What a view reads lives as long as the view does."""
@@ -236,39 +261,36 @@ class Formulation:
             self._add_gradient(node, window)
 
     def _add_gradient(self, node: Node, window: int) -> None:
-        """A reduction runs in the next window's background. Until that ends, the unreduced gradient is held."""
+        """A reduction has a window's time to run in the background. Until it ends, the unreduced gradient is held."""
         ledger, value, point = self.ledger, node.inputs[0], self._points[node.id][0]
-        cases = self._cases(value, node, 0)
+        cases, weight = self._cases(value, node, 0), self.graph.nodes[node.args["target"]].outputs[0]
+        accumulated = self.pricer.is_accumulated(node)
 
-        def make() -> tuple[Any, ...]:
+        def make() -> tuple[Busy, Busy, Expr, Expr]:
             priced = [(how, pair, share) for pair, share in cases.items() if (how := self.pricer.gradient(node, *pair))]
-            now = [(how, share) for how, _, share in priced if not how.communicates]
-            later = [
-                (how, self.pricer.nbytes(value, pair[0]), share) for how, pair, share in priced if how.communicates
-            ]
+            later = [(self._in_bucket(how, weight), pair, share) for how, pair, share in priced if how.communicates]
             return (
-                Busy.of((how.tasks, share) for how, share in now),
+                Busy.of((how.tasks, share) for how, _, share in priced if not how.communicates),
                 Busy.of((how.tasks, share) for how, _, share in later),
-                weighted((how.nbytes + how.scratch, share) for how, share in now),
-                weighted((source, share) for _, source, share in later),
-                weighted((how.nbytes + how.scratch, share) for how, _, share in later),
-                weighted((-how.nbytes, share) for how, _, share in later),
+                weighted((how.nbytes + how.scratch, share) for how, _, share in priced),
+                weighted(
+                    (self.pricer.nbytes(value, pair[0]) + how.scratch + accumulated * how.nbytes, share)
+                    for how, pair, share in later
+                ),
             )
 
-        blocking, background, at_once, unreduced, in_flight, not_yet = self._once(
-            ("gradient", id(cases), self._twin[node.id]), make
-        )
+        blocking, background, at_once, in_flight = self._once(("gradient", id(cases), self._twin[node.id]), make)
         ledger.blocking[window][blocking] += 1
         ledger.background[window + 1][background] += 1
         ledger.hold(at_once, point - 1, point)
-        ledger.hold(unreduced, point + 1, ledger.end(window + 1))
-        ledger.hold(in_flight, ledger.starts[window + 1], ledger.end(window + 1))
-        reduced = self._nbytes(self.graph.nodes[node.args["target"]].outputs[0])
-        if self.pricer.is_accumulated(node):
-            ledger.hold(reduced, 0, ledger.last)
-        else:
-            ledger.hold(reduced, point + 1, ledger.last)
-            ledger.hold(not_yet, point + 1, ledger.end(window + 1))
+        done = min(point + ledger.end(window) - ledger.starts[window], ledger.end(window + 1))
+        ledger.hold(in_flight, point + 1, done, to_overlap=True)
+        ledger.hold(self._nbytes(weight), 0 if accumulated else point + 1, ledger.last)
+
+    def _in_bucket(self, how: Conversion, weight: Value) -> Conversion:
+        """The small collectives of one window's weights share their latency."""
+        company = self._weights_in[min(self._uses[weight.id], default=0)]
+        return how._replace(tasks=shared(self.pricer, how.tasks, company))
 
     def _add_copies(self, value: Value, window: int) -> None:
         found, ledger = self._supply(value, window), self.ledger
@@ -279,8 +301,8 @@ class Formulation:
         ledger.background[window - 1][found.background] += 1
         ledger.hold(found.copies, first, last)
         ledger.hold(found.scratch, first, first)
-        ledger.hold(found.in_flight, ledger.starts[window - 1], ledger.end(window - 1))
-        ledger.hold(found.gathered, ledger.starts[window], first - 1)
+        ledger.hold(found.in_flight, ledger.starts[window - 1], ledger.end(window - 1), to_overlap=True)
+        ledger.hold(found.gathered, ledger.starts[window], first - 1, to_overlap=True)
         if found.kept is not ZERO:
             ledger.hold(found.kept, self._copy_span(value, self.space.windows[window].mirror or 0)[1] + 1, first - 1)
 

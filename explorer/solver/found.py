@@ -1,7 +1,9 @@
 """What a search or a recipe comes to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from explorer.plan.recipe import Recipe
 from explorer.schedule.program import Program
 from explorer.schedule.simulator import Simulation
 
@@ -17,8 +19,10 @@ class Found:
     program: Program
     simulation: Simulation
     gap: float | None = None
+    recipe: Recipe | None = None
+    notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def peak(self) -> int:
         return sum(self.simulation.peak.values())
 

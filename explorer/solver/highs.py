@@ -1,11 +1,17 @@
 """One call of HiGHS, through cvxpy."""
 
 import math
+import sys
+import threading
 import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import NamedTuple
 
 import cvxpy as cp
+import highspy
 import numpy as np
 from scipy import sparse
 
@@ -15,6 +21,7 @@ from explorer.solver.linear import Model
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
 # The LP is nearly integral, so strong branching, cuts below the root and most heuristics cost more than they save.
 _OPTIONS = {
+    "threads": 1,
     "mip_pscost_minreliable": 0,
     "mip_allow_cut_separation_at_nodes": False,
     "mip_heuristic_run_rins": False,
@@ -41,9 +48,18 @@ class Highs:
         self.lower = np.r_[1.0, np.zeros(len(model.upper) - 1)]
         self.equalities = model.matrix(model.equalities)
         self.inequalities = model.matrix(model.inequalities)
+        self._unlimited: dict[bytes, Answer] = {}
 
     def is_integral(self, solution: np.ndarray) -> bool:
         return bool(np.allclose(solution[self.integer], solution[self.integer].round(), rtol=0, atol=1e-7))
+
+    def unlimited(self, costs: np.ndarray, deadline: float) -> Answer:
+        """The LP with no memory rows. Every budget starts from it."""
+        answer = self._unlimited.get(key := costs.tobytes())
+        answer = answer or self.solve(costs, sparse.csr_array((0, len(costs))), deadline, relaxed=True)
+        if answer.solution is not None:
+            self._unlimited[key] = answer
+        return answer
 
     def solve(
         self,
@@ -72,9 +88,11 @@ class Highs:
         limits = sparse.vstack([self.inequalities, rows], format="csr")
         problem = cp.Problem(cp.Minimize(times(costs[None])), [times(self.equalities) == 0, times(limits) <= 0])
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about statuses that are read below
-                problem.solve(solver=cp.HIGHS, warm_start=False, time_limit=min(left, 1e9), **_OPTIONS, **options)
+            _interruptibly(
+                partial(
+                    problem.solve, solver=cp.HIGHS, warm_start=False, time_limit=min(left, 1e9), **_OPTIONS, **options
+                )
+            )
         except cp.SolverError as error:
             if time.monotonic() >= deadline:
                 return UNKNOWN
@@ -90,3 +108,23 @@ class Highs:
             solution[mask] = variable.value
         value = float(costs @ solution)
         return Answer(solution, value, info.mip_dual_bound if whole.any() else value)
+
+
+def _interruptibly(solve: Callable[[], object]) -> None:
+    """HiGHS never looks at Python's signals, so it runs on a thread while this one waits for an interrupt.
+
+    cvxpy hands out its `Highs` object only afterwards. To stop it, it is looked up in that thread's frame.
+    """
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="cvxpy|concurrent")  # about statuses that the caller reads
+        thread = pool.submit(threading.get_ident).result()
+        future = pool.submit(solve)
+        try:
+            future.result()
+        finally:
+            while not future.done():
+                frame = sys._current_frames().get(thread)
+                for found in list(frame.f_locals.values()) if frame else ():
+                    if isinstance(found, highspy.Highs):
+                        found.setOptionValue("time_limit", 0.0)
+                wait([future], timeout=0.05)

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from explorer.solver.formulation import Formulation
 from explorer.solver.highs import Answer, Highs
+from explorer.solver.ledger import Memory
 from explorer.solver.linear import ONE, Expr
 
 _MEMORY_SCALE = 1000.0  # about what a full memory row comes to
@@ -18,20 +19,28 @@ class LazyRows:
     """One objective under one limit on memory. With no `limit`, memory is bounded by the variable for the peak."""
 
     def __init__(
-        self, problem: Formulation, highs: Highs, objective: Expr, limit: float | None, deadline: float
+        self, problem: Formulation, highs: Highs, objective: Expr, memory: Memory, limit: float | None, deadline: float
     ) -> None:
         self.problem, self.highs, self.limit, self.deadline = problem, highs, limit, deadline
+        self.memory = memory
         self.costs = problem.model.matrix([objective]).toarray()[0]
         self._points: list[int] = []
         self._scale = 1.0
 
+    @property
+    def is_limited(self) -> bool:
+        return bool(self._points)
+
     def solve(self, **options: Any) -> Answer:
         """Solve, add the points where memory is over the limit, and repeat until there are none."""
         while True:
-            answer = self.highs.solve(self.costs, self._rows(), self.deadline, **options)
+            if options.get("relaxed") and not self._points:
+                answer = self.highs.unlimited(self.costs, self.deadline)
+            else:
+                answer = self.highs.solve(self.costs, self._rows(), self.deadline, **options)
             if answer.solution is None:
                 return answer
-            profile = self.problem.memory.profile(answer.solution)
+            profile = self.memory.profile(answer.solution)
             if not self._points:
                 self._scale = max(min(profile.max(), self.limit or math.inf) / _MEMORY_SCALE, profile.max() / 1e6, 1e-3)
             allowed = self.problem.peak.at(answer.solution) * self._scale if self.limit is None else self.limit + 0.5
@@ -43,9 +52,7 @@ class LazyRows:
         if not self._points:
             return sparse.csr_array((0, len(self.costs)))
         bound = self.problem.peak if self.limit is None else (self.limit + 0.5) / self._scale * ONE
-        return self.problem.memory.rows(self._points) / self._scale - self.problem.model.matrix(
-            [bound] * len(self._points)
-        )
+        return self.memory.rows(self._points) / self._scale - self.problem.model.matrix([bound] * len(self._points))
 
     def _worst_points(self, excess: np.ndarray) -> list[int]:
         excess[self._points] = 0

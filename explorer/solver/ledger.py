@@ -36,7 +36,7 @@ class Ledger:
         self.blocking: list[Counter[Busy]] = [Counter() for _ in windows]
         self.background: list[Counter[Busy]] = [Counter() for _ in windows]
         self._sizes: dict[Expr, int] = {}
-        self._spans: list[tuple[int, int, int]] = []
+        self._spans: list[tuple[int, int, int, bool]] = []
 
     def point(self, window: int, position: int) -> int:
         return self.starts[window] + 2 * position + 2
@@ -44,9 +44,10 @@ class Ledger:
     def end(self, window: int) -> int:
         return self.starts[window + 1] - 1
 
-    def hold(self, nbytes: Expr, first: int, last: int) -> None:
+    def hold(self, nbytes: Expr, first: int, last: int, *, to_overlap: bool = False) -> None:
+        """Bytes that are held `to_overlap` are not needed where every collective blocks."""
         if nbytes is not ZERO and first <= last:
-            self._spans.append((self._sizes.setdefault(nbytes, len(self._sizes)), first, last + 1))
+            self._spans.append((self._sizes.setdefault(nbytes, len(self._sizes)), first, last + 1, to_overlap))
 
     def step_time(self, model: Model, unit: float, slowdown: float) -> tuple[Expr, Expr, list[int]]:
         """The time of all windows, the same with nothing hidden, and for each window the first one like it.
@@ -79,8 +80,9 @@ class Ledger:
                 kinds[window] = windows[0]
         return weighted(times), weighted(sums), kinds
 
-    def memory(self, model: Model) -> "Memory":
-        size, first, stop = np.array(self._spans).T
+    def memory(self, model: Model, *, overlapped: bool) -> "Memory":
+        spans = np.array(self._spans)
+        size, first, stop, _ = spans[spans[:, 3] <= overlapped].T
         changes = sparse.coo_array(
             (np.r_[np.ones(len(size)), -np.ones(len(size))], (np.r_[first, stop], np.r_[size, size])),
             shape=(self.last + 2, len(self._sizes)),

@@ -14,14 +14,17 @@ from explorer.solver.formulation import Formulation
 from explorer.solver.found import Found, OutOfTime
 from explorer.solver.highs import Answer, Highs
 from explorer.solver.lazy_rows import LazyRows
+from explorer.solver.ledger import Memory
 from explorer.solver.linear import Expr
 from explorer.solver.space import Space
 
 # By the most variables: the gap to prove, and the branch-and-bound nodes to spend on the whole space. The limit is on
 # nodes and not on time, so that the same inputs give the same plan on any machine.
-_EFFORT = ((1000, 1e-6, 2000), (3000, 2e-4, 150), (6000, 2e-3, 50), (math.inf, 2e-3, 0))
+_EFFORT = ((1000, 1e-6, 2000), (3000, 3e-3, 60), (6000, 4e-3, 30), (math.inf, 4e-3, 0))
 _NEARBY_NODES = 200
 _TIGHTENINGS = 6
+_SMALL_ROOM = 0.04  # of the budget
+_CLOSE = 0.01  # of the step
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Choice:
     solution: np.ndarray
     objective: float
     bound: float
+    is_limited: bool  # by memory
 
     @property
     def gap(self) -> float:
@@ -46,52 +50,82 @@ class Search:
         self._highs = Highs(self.problem.model)
         _, self._gap, self._nodes = next(row for row in _EFFORT if len(self.problem.model.upper) <= row[0])
         self._nodes = 2**31 - 1 if exhaustive else self._nodes
-        self._smallest: Choice | None = None
+        self._smallest: dict[bool, Choice] = {}
 
     def unconstrained(self) -> Decisions:
         """The fastest decisions, whatever their memory."""
-        choice = self._minimize(self.problem.time + self.problem.ties, math.inf, math.inf)
+        choice = self._minimize(self.problem.time, False, math.inf, math.inf)
         assert choice is not None
         return self.problem.decisions(choice.solution)
 
-    def fastest(self, budget: float, deadline: float = math.inf) -> Found | None:
-        """The fastest plan within the budget, or None if `smallest` is over it."""
-        limit, objective = budget, self.problem.time + self.problem.ties
-        for attempt in range(_TIGHTENINGS):
-            if (choice := self._minimize(objective, limit, deadline)) is None:
+    def fastest(self, budget: float, deadline: float = math.inf) -> Found:
+        """The fastest plan within the budget, or else the smallest.
+
+        The MILP first leaves room to prefetch a window ahead. Where that room is much of the budget, it may be better
+        spent, so it tries without, and last with all communication counted as exposed.
+        """
+        problem = self.problem
+        results: list[Found] = []
+        for objective, lean in ((problem.time, False), (problem.time, True), (problem.blocking_time, True)):
+            if (attempt := self._fitting(objective, lean, budget, deadline)) is None:
+                if lean:
+                    break
+                continue
+            choice, found = attempt
+            results.append(found)
+            if lean:
+                settled = found.time <= choice.objective * (1 + _CLOSE)
+            else:
+                room = self._model_peak(choice, False) - self._model_peak(choice, True)
+                settled = not choice.is_limited or room < _SMALL_ROOM * budget
+            if settled:
                 break
-            if (found := self._scheduled(choice, budget)).peak <= budget:
-                return found
-            limit = min(limit, self._model_peak(choice)) - (found.peak - budget) * 2**attempt
+        if results:
+            return min(results, key=lambda found: found.time)
         # The MILP's memory is an upper bound in places, so the smallest plan may fit where the MILP finds none.
-        smallest = self._least(deadline)
+        smallest = self._least(True, deadline)
         if (found := self._scheduled(replace(smallest, bound=0.0), budget)).peak > budget:
-            if smallest is not self._smallest:  # its search was cut short, so this proves nothing
+            if smallest is not self._smallest.get(True):  # its search was cut short, so this proves nothing
                 raise OutOfTime
-            return None
-        choice = self._minimize(objective, self._model_peak(smallest), deadline)
-        return faster if choice and (faster := self._scheduled(choice, budget)).peak <= budget else found
-
-    def smallest(self, deadline: float = math.inf) -> Found:
-        return self._scheduled(self._least(deadline), 0)
-
-    def _least(self, deadline: float) -> Choice:
-        objective = self.problem.peak + 1e-2 * self._gap * self.problem.time + self.problem.ties
-        if (found := self._smallest or self._minimize(objective, None, deadline)) is None:
-            raise OutOfTime
-        if time.monotonic() < deadline:
-            self._smallest = found
+            return found
+        if choice := self._minimize(problem.time, True, self._model_peak(smallest, True), deadline):
+            other = self._scheduled(choice, budget)
+            return other if other.peak <= budget and other.time < found.time else replace(found, gap=choice.gap)
         return found
 
-    def _minimize(self, objective: Expr, limit: float | None, deadline: float) -> Choice | None:
+    def _fitting(self, objective: Expr, lean: bool, budget: float, deadline: float) -> tuple[Choice, Found] | None:
+        limit = budget
+        for attempt in range(_TIGHTENINGS):
+            if (choice := self._minimize(objective, lean, limit, deadline)) is None:
+                break
+            if (found := self._scheduled(choice, budget)).peak <= budget:
+                return choice, found
+            limit = min(limit, self._model_peak(choice, lean)) - (found.peak - budget) * 2**attempt
+        return None
+
+    def _least(self, lean: bool, deadline: float) -> Choice:
+        objective = self.problem.peak + 1e-2 * self._gap * self.problem.time
+        if (found := self._smallest.get(lean) or self._minimize(objective, lean, None, deadline)) is None:
+            raise OutOfTime
+        if time.monotonic() < deadline:
+            self._smallest[lean] = found
+        return found
+
+    def _minimize(self, objective: Expr, lean: bool, limit: float | None, deadline: float) -> Choice | None:
         """The LP first, which is often integral. Then the MILP over only the options that the LP uses, and last,
         if that leaves a gap, over all of them."""
-        rows = LazyRows(self.problem, self._highs, objective, limit, deadline)
+        rows = LazyRows(self.problem, self._highs, objective + self.problem.ties, self._memory(lean), limit, deadline)
         relaxed = rows.solve(relaxed=True)
         if relaxed.solution is None:
             return None
+
+        def choice(solution: np.ndarray, bound: float) -> Choice:
+            figures = objective.at(solution), bound - self.problem.ties.at(solution)
+            value, least = (float(figure * self.problem.seconds) for figure in figures)
+            return Choice(solution, value, least, rows.is_limited)
+
         if self._highs.is_integral(relaxed.solution):
-            return self._choice(relaxed.solution, relaxed.bound)
+            return choice(relaxed.solution, relaxed.bound)
 
         def near(*solutions: np.ndarray) -> Answer:
             unused = self.problem.unused_options(sum(solutions, np.zeros(1)))
@@ -100,8 +134,8 @@ class Search:
         best, bound = near(relaxed.solution), relaxed.bound
         if best.solution is None and limit is not None:
             # Close to the least memory, plans are hard to come by. The smallest is one, and leads to others.
-            smallest = self._least(deadline)
-            if self._model_peak(smallest) > limit + 0.5:
+            smallest = self._least(lean, deadline)
+            if self._model_peak(smallest, lean) > limit + 0.5:
                 return None
             start = Answer(smallest.solution, float(rows.costs @ smallest.solution), bound)
             best = min(near(relaxed.solution, smallest.solution), start, key=lambda answer: answer.value)
@@ -110,14 +144,13 @@ class Search:
             whole = rows.solve(mip_rel_gap=self._gap, **cutoff)
             best = min(best, whole, key=lambda answer: answer.value)
             bound = max(bound, min(whole.bound, best.value))
-        return None if best.solution is None else self._choice(best.solution, bound)
+        return None if best.solution is None else choice(best.solution, bound)
 
-    def _model_peak(self, choice: Choice) -> float:
-        return float(self.problem.memory.profile(choice.solution).max())
+    def _memory(self, lean: bool) -> Memory:
+        return self.problem.lean_memory if lean else self.problem.memory
 
-    def _choice(self, solution: np.ndarray, bound: float) -> Choice:
-        figures = self.problem.time.at(solution), bound - self.problem.ties.at(solution)
-        return Choice(solution, *(float(figure * self.problem.seconds) for figure in figures))
+    def _model_peak(self, choice: Choice, lean: bool) -> float:
+        return float(self._memory(lean).profile(choice.solution).max())
 
     def _scheduled(self, choice: Choice, budget: float) -> Found:
         program = arrange(lower(self.space.windows, self.problem.decisions(choice.solution), self.pricer), budget)

@@ -15,6 +15,7 @@ from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, one
 from explorer.graph import Graph
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import GPU, Cluster
+from explorer.pauses import no_collection
 from explorer.plan.plan import Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.progress import progress
@@ -24,9 +25,11 @@ from explorer.solver.found import Found, OutOfTime
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.pins import normalize_pins
 from explorer.solver.recipes import RECIPES
+from explorer.solver.rivals import best_with_recipes
 from explorer.solver.search import Search
 from explorer.solver.space import RECOMPUTE, space_of
 from explorer.solver.stock import best_stock, priced_recipe
+from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
 from explorer.units import format_bytes, parse_bytes
 
 TARGETS = ("explorer", "fsdp2")
@@ -93,7 +96,7 @@ def solve(
         one_of("target", target, TARGETS),
     )
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-    with _solving, progress("Solving", 2) as bar:
+    with _solving, no_collection(), progress("Solving", 2) as bar:
         try:
             request, found = _best(graph, cluster, settings, request, deadline)
             bar.advance()
@@ -107,9 +110,14 @@ def solve(
     if threading.current_thread() is threading.main_thread():
         for note in unknown:
             warnings.warn(note, ExplorerWarning, stacklevel=2)
-    notes = (*unknown, *hardware_notes(graph, cluster, request.memory_budget))
+    notes = (
+        *unknown,
+        *found.notes,
+        *when_communication_dominates(cluster, found),
+        *hardware_notes(graph, cluster, request.memory_budget),
+    )
     times = found.time, found.simulation.exposed_comm_time
-    plan = Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, found.gap, notes)
+    plan = Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, found.gap, notes, found.recipe)
     vars(plan)["simulation"] = found.simulation
     return plan
 
@@ -122,15 +130,6 @@ def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:
         return error.min_memory
 
 
-def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
-    """Each recipe that differs from the others on this mesh, with each `recompute` setting."""
-    axes = [size for size in cluster.shape if size > 1]
-    names = ["ddp", *(["fsdp"] if axes else [])]
-    names += ["hsdp"] if len(axes) > 1 and cluster.shape[0] > 1 else []
-    names += ["fsdp+tp"] if cluster.shape[-1] > 1 else []
-    return [(name, how) for name in names for how in (("none", "selective", "full") if graph.training else ("none",))]
-
-
 def _best(
     graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
 ) -> tuple[Request, Found]:
@@ -140,7 +139,8 @@ def _best(
     if request.target == "fsdp2":
         return best_stock(graph, cluster, settings, request, deadline)
     search = search_for(graph, cluster, settings, request)
-    return request, search.fastest(request.memory_budget, deadline) or search.smallest(deadline)
+    found = search.fastest(request.memory_budget, deadline)
+    return request, best_with_recipes(found, graph, cluster, settings, request, deadline)
 
 
 def default_budget(gpu: GPU) -> int:
@@ -152,10 +152,12 @@ def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
     """The last few problems stay with their graph, so that a new budget does not build one again."""
 
     def make() -> Search:
-        space = space_of(graph, cluster, request.pins, None, request.recompute, request.exhaustive)
+        shape = request.pins, None, request.recompute, request.exhaustive
+        space = cached(graph, "spaces", (repr(cluster.mesh), key), lambda: space_of(graph, cluster, *shape), keep=8)
         return Search(space, Pricer(graph, cluster, settings), request.exhaustive)
 
-    return cached(graph, "searches", (cluster, settings, repr(replace(request, memory_budget=0))), make, keep=16)
+    key = repr(replace(request, memory_budget=0))
+    return cached(graph, "searches", (cluster, settings, key), make, keep=8)
 
 
 def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object, deadline: float) -> InfeasibleError:
@@ -175,4 +177,5 @@ def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object
     fixes = [f'Raise memory_budget to "{need.replace(" ", "")}"', "add GPUs"]
     fixes += ['pass recompute="auto"'] if request.recompute != "auto" and pricer.graph.training else []
     lines.append(f"{', '.join(fixes)}, or capture a smaller batch.")
+    lines.append(when_nothing_fits(pricer.graph, smallest))
     return InfeasibleError("\n  ".join(lines), smallest.peak)

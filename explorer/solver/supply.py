@@ -18,9 +18,9 @@ class Supply:
     Attributes:
         needed: The share of blocks in which the value itself must be at hand.
         made: The conversions that run in the window.
-        keep: Whether the forward window's copies are held instead, where there is that choice.
+        keep: The share of blocks that hold the forward window's copies instead, where there is that choice.
         copies, kept: The bytes of the copies that are used, and of those that come from the forward.
-        scratch: The extra bytes while the blocking conversions run.
+        scratch: The extra bytes while the conversions run.
         in_flight, gathered: The bytes of the background conversions while they run, and once they are done.
     """
 
@@ -43,8 +43,12 @@ def supply(
     is_weight: bool,
     forward: Supply | None,
     must_keep: bool | None,
+    repeats: int,
 ) -> Supply:
-    """`uses` has each edge's cases, and the share of blocks in which its user runs."""
+    """`uses` has each edge's cases, and the share of blocks in which its user runs.
+
+    Keeping is chosen for a whole number of `repeats`.
+    """
     edges = [dict(zip(cases, model.times(list(cases.values()), runs), strict=True)) for cases, runs in uses]
     wanted: dict[Pair, Expr] = {}
     for pair in dict.fromkeys(pair for edge in edges for pair in edge):
@@ -55,8 +59,9 @@ def supply(
     needed = model.any_of(runs for _, runs in uses)
     made, kept, keep = dict(wanted), {}, ZERO
     if forward and must_keep is not False and (shared := [pair for pair in wanted if pair in forward.made]):
-        keep = model.variable(integer=True)
         converting = sum(map(bool, edges))
+        repeats = repeats if converting == 1 else 1
+        keep = 1 / repeats * model.variable(repeats, integer=True)
         for pair in shared:
             kept[pair] = model.variable()
             made[pair] = wanted[pair] - kept[pair]
@@ -92,7 +97,7 @@ def supply(
         busy(hidden),
         size(wanted),
         size(kept),
-        scratch(blocking),
+        scratch(made),
         size(hidden) + scratch(hidden),
         size(hidden),
     )

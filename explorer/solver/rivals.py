@@ -1,0 +1,67 @@
+"""The named recipes as rivals of the search: the MILP is a model, so one that fits may turn out faster."""
+
+import contextlib
+import math
+import time
+from dataclasses import replace
+
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+from explorer.graph.dtypes import itemsize
+from explorer.hardware import Cluster
+from explorer.plan.plan import Request
+from explorer.schedule.pricing import OPTIMIZERS, StepSettings
+from explorer.solver.found import Found
+from explorer.solver.stock import priced_recipe
+
+_POLICIES = ("none", "selective", "full")  # from fastest to smallest
+
+
+def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
+    """Each recipe that differs from the others on this mesh, with each `recompute` setting."""
+    axes = [size for size in cluster.shape if size > 1]
+    names = ["ddp", *(["fsdp"] if axes else [])]
+    names += ["hsdp"] if len(axes) > 1 and cluster.shape[0] > 1 else []
+    names += ["fsdp+tp"] if cluster.shape[-1] > 1 else []
+    return [(name, policy) for name in names for policy in _POLICIES[: 3 if graph.training else 1]]
+
+
+def best_with_recipes(
+    found: Found, graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
+) -> Found:
+    """The fastest of `found` and the recipes that fits, or else the smallest."""
+    budget, best = request.memory_budget, found
+    policies: dict[str, list[str]] = {}
+    for name, policy in named_recipes(graph, cluster):
+        if request.recompute in ("auto", policy) and not request.pins:
+            policies.setdefault(name, []).append(policy)
+
+    def rank(candidate: Found) -> tuple[float, float]:
+        return max(candidate.peak, budget), candidate.time
+
+    for name, allowed in policies.items():
+        if _state_bytes(name, graph, cluster, settings) > max(budget, best.peak):
+            continue
+        fits = best.peak <= budget
+        # Pricing takes time, so stop where the rest can only be slower, or only larger.
+        for policy in allowed if fits else allowed[::-1]:
+            if time.monotonic() >= deadline:
+                return best
+            with contextlib.suppress(ExplorerError):  # the recipe does not apply to this model
+                rival = priced_recipe(graph, cluster, settings, replace(request, recipe=name, recompute=policy))
+                beaten = rival.time >= best.time if fits else rival.peak > budget
+                best = min(best, Found(rival.program, rival.simulation, found.gap), key=rank)
+                if beaten:
+                    break
+    return best
+
+
+def _state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:
+    """The weights, gradients and optimizer state of one GPU, at the least."""
+    shards = {"ddp": 1, "hsdp": math.prod(cluster.shape[1:])}.get(recipe, cluster.n_gpus)
+    copies = 2 + OPTIMIZERS[settings.optimizer][0]
+    sizes = (
+        math.prod(graph.nodes[p.node].shape) * itemsize(p.dtype) * (copies if p.has_gradient else 1)
+        for p in graph.parameters.values()
+    )
+    return sum(sizes) / shards
