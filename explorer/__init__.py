@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from explorer.capture.trace import capture
     from explorer.graph import Graph
     from explorer.hardware import GPU, Cluster
-    from explorer.plan.file import load
     from explorer.plan.plan import Plan
     from explorer.plan.recipe import Recipe
     from explorer.runtime.communication import Communication
     from explorer.runtime.replay import run_on_gpus
     from explorer.runtime.run import Run
+    from explorer.runtime.run_file import load
     from explorer.solver.custom import register_op
     from explorer.solver.solve import solve
     from explorer.solver.sweeps import compare_meshes, frontier
@@ -43,7 +43,7 @@ _HOMES = {
     "capture": "capture.trace",
     "capture_hf": "capture.hf",
     "explore": "views.widget",
-    "load": "plan.file",
+    "load": "runtime.run_file",
     "register_op": "solver.custom",
     "run_on_gpus": "runtime.replay",
     "solve": "solver.solve",

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import explorer
-from explorer.hardware.gpu import CATALOGUE
+from explorer.hardware.catalogue import CATALOGUE
 from explorer.units import format_bytes, parse_bandwidth, parse_bytes
 from tests.helpers import h100s, least_memory, mlp_graph
 

@@ -13,7 +13,7 @@ def add_parser(commands: Any) -> None:
     plan = commands.add_parser("plan", help="find a plan for a transformers model, and write it and its report")
     plan.set_defaults(run=_plan)
     plan.add_argument("model", help="a hub name, a folder, a config.json, or llama3-8b, llama3-70b or llama3-405b")
-    plan.add_argument("--gpu", required=True, help="such as H100-SXM-80GB or h100")
+    plan.add_argument("--gpu", required=True, help="such as H100-SXM-80GB or h100, or a file from `calibrate`")
     plan.add_argument("--mesh", required=True, help="axes, outermost first, such as dp=4,tp=2")
     plan.add_argument("--memory-budget", help="per GPU, such as 20GiB (default: the GPU's memory less a reserve)")
     plan.add_argument("--batch-size", type=int, required=True, help="of one micro-step, over all GPUs")
@@ -23,6 +23,7 @@ def add_parser(commands: Any) -> None:
     plan.add_argument("--tf32", action=argparse.BooleanOptionalAction, default=False)
     plan.add_argument("--gpus-per-node", type=int, default=8)
     plan.add_argument("--network", help="per node, such as 3200Gb/s")
+    plan.add_argument("--nccl-tests", action="append", metavar="FILE", help="output of nccl-tests on your cluster")
     plan.add_argument("--recipe", help="price ddp, fsdp, hsdp or fsdp+tp instead of searching")
     plan.add_argument("--recompute", help="auto, none, selective or full")
     plan.add_argument("--optimizer", default="adamw", help="adamw, adam or sgd")
@@ -48,7 +49,9 @@ def _mesh(text: str) -> dict[str, int]:
 def _plan(args: argparse.Namespace) -> int:
     if os.path.realpath(args.plan) == os.path.realpath(args.report):
         raise ExplorerError("--plan and --report are the same file. Give each its own.")
-    cluster = explorer.Cluster(args.gpu, _mesh(args.mesh), gpus_per_node=args.gpus_per_node, network=args.network)
+    cluster = explorer.Cluster(
+        args.gpu, _mesh(args.mesh), gpus_per_node=args.gpus_per_node, network=args.network, nccl_tests=args.nccl_tests
+    )
     graph = explorer.capture_hf(
         args.model,
         batch_size=args.batch_size,

@@ -100,6 +100,7 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
 
     ready, covered = set(program.sources.values()), set(program.sources)
     pending: dict[int, list[int]] = {}
+    _require(buffers.keys() >= set(program.reserved), "it reserves an unknown buffer")
     _require(program.slowdown < 1, "its slowdown is not a share")
     _require(all(holds((b,), nodes[n].outputs) for n, b in program.sources.items()), "a source has the wrong buffer")
     for instruction in program.forward + program.backward + program.optimizer:
@@ -121,7 +122,8 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
                     )
                     _check_steps(part, buffers[part.source], buffers[part.target], values, mesh)
                 keys = {part.bucket_key for part in instruction.parts}
-                _require(not instruction.riders or (len(keys) == 1 and None not in keys), "a bucket is malformed")
+                is_bucket = instruction.riders or instruction.staged
+                _require(not is_bucket or (len(keys) == 1 and None not in keys), "a bucket is malformed")
                 pending[instruction.target] = [part.target for part in instruction.parts]
                 if not instruction.background:
                     ready.update(pending.pop(instruction.target))

@@ -1,7 +1,7 @@
 """Running a bucket: several conversions through one flat buffer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,22 +12,41 @@ from explorer.schedule.program import Convert
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Shape, ranks, shape_of
 
+Stages = Generator[tuple[Tensor, ...], None, list[Tensor]]
+
 
 def run_bucket(stream: Collectives, bucket: Convert, tensors: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
     """The result of each part. Those of a reduction are views of one buffer."""
+    return finished(bucket_stages(stream, bucket, tensors, shapes))
+
+
+def finished(stages: Stages) -> list[Tensor]:
+    try:
+        while True:
+            next(stages)
+    except StopIteration as stop:
+        return stop.value
+
+
+def bucket_stages(stream: Collectives, bucket: Convert, tensors: list[Tensor], shapes: Sequence[Shape]) -> Stages:
+    """Pauses once the sources are copied in and let go, and again before a gather copies out.
+
+    It yields what it has allocated, which must be held until the collective is done.
+    """
     wire, dtype = torch_dtype(bucket.wire_dtype), torch_dtype(bucket.dtype)
     tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
     flat: Tensor | None = None  # the buffer that `tensors` are views of, if they are
     for steps in zip(*(part.steps for part in bucket.parts), strict=True):
         if steps[0].kind == "all_gather":
-            flat, tensors = None, _gather(stream, steps, tensors, shapes, wire)
+            flat, tensors = None, (yield from _gather(stream, steps, tensors, shapes, wire))
         elif steps[0].kind == "reduce_scatter":
-            flat, tensors = _reduce_scatter(stream, steps, tensors, shapes, wire)
+            flat, tensors = yield from _reduce_scatter(stream, steps, tensors, shapes, wire)
         else:
             if flat is None:
                 sizes = [tensor.numel() for tensor in tensors]
                 flat = torch.cat([t.reshape(-1) for t in tensors], out=tensors[0].new_empty(sum(sizes), dtype=wire))
                 tensors = [part.view(t.shape) for part, t in zip(flat.split(sizes), tensors, strict=True)]
+                yield (flat,)
             stream.all_reduce(steps[0].axes, flat)
     if flat is None:
         return [tensor.to(dtype) for tensor in tensors]
@@ -37,7 +56,7 @@ def run_bucket(stream: Collectives, bucket: Convert, tensors: list[Tensor], shap
 
 def _gather(
     stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
-) -> list[Tensor]:
+) -> Stages:
     axes, padded, parts = steps[0].axes, [], []
     for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
         dim, sources = step.gathered_dim, stream.parts(step, step.before, shape)
@@ -46,7 +65,9 @@ def _gather(
     sizes, count = [tensor.numel() for tensor in padded], ranks(axes, stream.mesh)
     flat = tensors[0].new_empty(count, sum(sizes), dtype=wire)
     own = torch.cat([tensor.view(-1) for tensor in padded], out=flat[stream.group(axes).rank()])
+    yield (flat,)
     stream.all_gather(axes, flat, own)
+    yield ()
     pieces = torch.split_with_sizes_copy(flat, sizes, dim=1)
     del flat, own
     return [
@@ -57,7 +78,7 @@ def _gather(
 
 def _reduce_scatter(
     stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
-) -> tuple[Tensor, list[Tensor]]:
+) -> Generator[tuple[Tensor, ...], None, tuple[Tensor, list[Tensor]]]:
     axes, packed = steps[0].axes, []
     for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
         dim, targets = step.scattered_dim, stream.parts(step, step.after, shape)
@@ -67,8 +88,10 @@ def _reduce_scatter(
     sizes, count = [math.prod(shape) for shape in padded], ranks(axes, stream.mesh)
     sent = tensors[0].new_empty(count, sum(sizes), dtype=wire)
     torch.cat([tensor.view(count, size) for tensor, size in zip(packed, sizes, strict=True)], dim=1, out=sent)
-    del packed
+    del packed, tensor
+    tensors.clear()
     flat = sent.new_empty(sum(sizes))
+    yield sent, flat
     stream.reduce_scatter(axes, flat, sent)
     return flat, [
         part.view(size).narrow(step.scattered_dim, 0, shape_of(stream.box(step.after, shape))[step.scattered_dim])

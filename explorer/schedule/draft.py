@@ -67,7 +67,7 @@ def last_uses(
             used = instruction.inputs + instruction.outputs
         elif type(instruction) is Convert:
             used = [buffer for part in instruction.parts for buffer in (part.source, part.target)]
-            in_flight[instruction.target] = used
+            in_flight[instruction.target] = used[1::2] if instruction.staged else used
         elif type(instruction) is Wait:
             used = in_flight[instruction.buffer]
         elif type(instruction) is Store:

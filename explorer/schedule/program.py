@@ -54,6 +54,8 @@ class Convert:
     beyond its target until it is done, which is negative where the target takes over the source's memory.
 
     `riders` are the other conversions of a bucket. They share this one's collectives, `scratch`, `tasks` and `Wait`.
+    A `staged` bucket runs as FSDP2's do: its sources are copied in as it starts, and are not read again, and a
+    gather's targets are allocated and copied out only at its `Wait`.
     """
 
     node: int
@@ -68,6 +70,7 @@ class Convert:
     tasks: tuple[Task, ...]
     riders: tuple["Convert", ...] = ()
     limit: Limit = "dependency"
+    staged: bool = False
 
     @property
     def parts(self) -> tuple["Convert", ...]:
@@ -76,6 +79,10 @@ class Convert:
     @property
     def background(self) -> bool:
         return self.stream != BLOCKING
+
+    @property
+    def copies_out_late(self) -> bool:
+        return self.staged and self.background and self.steps[0].kind == "all_gather"
 
     @property
     def communicates(self) -> bool:
@@ -130,6 +137,7 @@ class Program:
         optimizer_bytes: The optimizer's state.
         accumulator_bytes: The gradients that are held across micro-steps.
         slowdown: The share of the GPU that a collective takes from the compute beside it.
+        reserved: The targets of conversions whose memory is taken from the start of the step, as DDP's buckets are.
     """
 
     ranks: tuple[int, int]
@@ -141,6 +149,7 @@ class Program:
     forward: tuple[Instruction, ...]
     backward: tuple[Instruction, ...]
     optimizer: tuple[Instruction, ...]
+    reserved: tuple[int, ...] = ()
 
     @property
     def sections(self) -> dict[str, tuple[Instruction, ...]]:

@@ -115,7 +115,8 @@ def simulate(program: Program, grad_accum: int) -> Simulation:
         "gradients": program.accumulator_bytes,
     }
     in_flight: dict[int, tuple[Convert, Event]] = {}
-    for buffer in program.sources.values():
+    reserved = set(program.reserved)
+    for buffer in (*program.sources.values(), *reserved):
         live[buffers[buffer].kind] += buffers[buffer].nbytes
     result.memory.append((0.0, tuple(live.values())))
     for section, instructions in program.sections.items():
@@ -127,6 +128,10 @@ def simulate(program: Program, grad_accum: int) -> Simulation:
             if isinstance(instruction, Wait):
                 started, last = in_flight.pop(instruction.buffer)
                 streams.wait(started.stream, last)
+                if started.copies_out_late:
+                    for part in started.parts:
+                        live[buffers[part.target].kind] += buffers[part.target].nbytes
+                    result.memory.append((streams.now, tuple(live.values())))
                 live["buffers"] -= started.scratch
                 continue
             events = [Event(instruction, section, position, task, left=task.time) for task in instruction.tasks]
@@ -135,8 +140,8 @@ def simulate(program: Program, grad_accum: int) -> Simulation:
                 for buffer in instruction.outputs:
                     live[buffers[buffer].kind] += buffers[buffer].nbytes
             elif isinstance(instruction, Convert):
-                for part in instruction.parts:
-                    live[buffers[part.target].kind] += buffers[part.target].nbytes
+                for part in () if instruction.copies_out_late else instruction.parts:
+                    live[buffers[part.target].kind] += 0 if part.target in reserved else buffers[part.target].nbytes
                 live["buffers"] += instruction.scratch
             if (row := tuple(live.values())) != result.memory[-1][1]:
                 result.memory.append((streams.now, row))

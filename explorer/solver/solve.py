@@ -134,9 +134,9 @@ def _best(
     graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
 ) -> tuple[Request, Found]:
     """The fastest that fits, or else the smallest."""
-    if request.recipe:
+    if request.recipe and request.recompute != "auto":
         return request, priced_recipe(graph, cluster, settings, request)
-    if request.target == "fsdp2":
+    if request.recipe or request.target == "fsdp2":
         return best_stock(graph, cluster, settings, request, deadline)
     search = search_for(graph, cluster, settings, request)
     found = search.fastest(request.memory_budget, deadline)
@@ -163,7 +163,7 @@ def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
 def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object, deadline: float) -> InfeasibleError:
     need = format_bytes(smallest.peak, round_up=True)
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
-    what = f"the recipe {request.recipe!r} does not fit" if request.recipe else "no plan fits"
+    what = f"the recipe {str(request.recipe)!r} does not fit" if request.recipe else "no plan fits"
     lines = [f"{what} in {format_bytes(request.memory_budget)} per GPU; the smallest needs {need}", f"({parts})."]
     if isinstance(typed, numbers.Real) and float(typed) <= 1024:
         lines.append(f'A number is bytes: did you mean memory_budget="{float(typed):g}GiB"?')
