@@ -139,7 +139,9 @@ class Run(Measured):
         def figure(label: str, name: str, predicted: float) -> Figure:
             value, text = getattr(self, name), format_bytes if name == "peak_memory" else format_time
             how = "measured" if name in self.measured else "estimated"
-            return Figure(f"{label}, {how}", text(value), f"{text(predicted)} predicted")
+            part = name in ("compute_time", "exposed_comm_time") and not self.alone
+            whole = f"of a watched step of {format_time(self.timeline.duration)}; " if part else ""
+            return Figure(f"{label}, {how}", text(value), f"{whole}{text(predicted)} predicted")
 
         return [
             figure("Step time", "step_time", self.plan.step_time),

@@ -94,5 +94,5 @@ def compare(plan: "Plan", trace: Trace | str | os.PathLike[str], step: int | Non
     predicted = simulated_timeline(plan, plan.simulation)
     if reasons := mismatches(plan, trace, measured, predicted):
         warnings.warn(f"{trace.name} does not match the plan. {' '.join(reasons)}", ExplorerWarning, stacklevel=3)
-    notes = remarks(trace, measured, predicted)
+    notes = remarks(plan, trace, measured, predicted)
     return Comparison(plan, trace, number, measured, predicted, tuple(reasons), tuple(notes))

@@ -1,9 +1,10 @@
 """Why a measurement may not be of what a plan describes."""
 
+import re
 from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError
-from explorer.hardware.catalogue import find_gpu
+from explorer.hardware.catalogue import CATALOGUE, find_gpu
 from explorer.traces.timeline import COMM_KINDS, Timeline
 from explorer.traces.trace import Trace
 from explorer.units import format_bytes, format_time
@@ -11,7 +12,7 @@ from explorer.units import format_bytes, format_time
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
 
-_NOTABLE = 0.02  # of a step: logging a loss or clipping a norm takes a collective that no plan has
+_NOTABLE = 0.05  # of a step: logging a loss or clipping a norm takes a collective that no plan has
 _FAR = 2.5  # times, which is well beyond the cost model's error
 _HOST_BOUND = 0.2  # of a step
 
@@ -34,8 +35,16 @@ def other_gpu(plan: "Plan", device: str | None) -> list[str]:
     ]
 
 
+def _may_be_planned(plan: "Plan", device: str | None) -> bool:
+    """A name that the catalogue lacks, such as a cloud's own board, of the plan's model of GPU."""
+    if device is None or _catalogue_name(device) in CATALOGUE or not other_gpu(plan, device):
+        return False
+    model = re.search(r"[a-z]*\d+[a-z]*", plan.cluster.gpu.name.lower())
+    return model is not None and model[0] in re.findall(r"[a-z0-9]+", device.lower())
+
+
 def mismatches(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
-    found = other_gpu(plan, trace.device)
+    found = [] if _may_be_planned(plan, trace.device) else other_gpu(plan, trace.device)
     if trace.world_size not in (None, plan.cluster.n_gpus):
         found.append(
             f"The trace is of a job with {trace.world_size} ranks and the plan has {plan.cluster.n_gpus}. "
@@ -58,9 +67,11 @@ def mismatches(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeli
     return found
 
 
-def remarks(trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
+def remarks(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
     """What explains a difference, in a trace that may well be of this plan."""
     found = list(trace.notes)
+    if _may_be_planned(plan, trace.device):
+        found.append(f"{trace.device} is not in the catalogue, and may differ from the plan's {plan.cluster.gpu.name}.")
     if not trace.steps:
         found.append("The trace marks no steps, so all of it is taken as one. Call profiler.step() after each step.")
     if "collective" in measured.by_kind:
