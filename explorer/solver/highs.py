@@ -31,11 +31,15 @@ _OPTIONS = {
 
 
 class Answer(NamedTuple):
-    """`bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all."""
+    """`bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all.
+
+    For an LP, `prices` has the least that raising each variable from 0 to 1 adds to the objective.
+    """
 
     solution: np.ndarray | None
     value: float
     bound: float
+    prices: np.ndarray | None = None
 
 
 UNKNOWN = Answer(None, math.inf, -math.inf)
@@ -48,6 +52,7 @@ class Highs:
         self.lower = np.r_[1.0, np.zeros(len(model.upper) - 1)]
         self.equalities = model.matrix(model.equalities)
         self.inequalities = model.matrix(model.inequalities)
+        self.binary = np.isin(np.arange(len(self.upper)), model.binary)
         self._unlimited: dict[bytes, Answer] = {}
 
     def is_integral(self, solution: np.ndarray) -> bool:
@@ -107,7 +112,10 @@ class Highs:
         for mask, variable in parts:
             solution[mask] = variable.value
         value = float(costs @ solution)
-        return Answer(solution, value, info.mip_dual_bound if whole.any() else value)
+        if whole.any():
+            return Answer(solution, value, info.mip_dual_bound)
+        equal, at_most = (constraint.dual_value for constraint in problem.constraints)
+        return Answer(solution, value, value, costs + equal @ self.equalities + at_most @ limits)
 
 
 def _interruptibly(solve: Callable[[], object]) -> None:

@@ -54,6 +54,7 @@ class Model:
         self.equalities = [Expr({})]
         self.inequalities = [Expr({})]
         self.helpers: list[int] = []  # variables that only constraints push up
+        self.binary: list[int] = []  # variables that are 0 or 1 in every solution
         self._memo: dict[Any, Any] = {}
 
     def variable(self, upper: float = 1.0, *, integer: bool = False) -> Expr:
@@ -71,6 +72,7 @@ class Model:
         if count == 1:
             return [ONE]
         choices = [self.variable(integer=True) for _ in range(count)]
+        self.binary += [index for choice in choices for index in choice.terms]
         self.equal(total(choices), ONE)
         return choices
 
@@ -79,6 +81,7 @@ class Model:
         if len(first) == 1 or len(second) == 1:
             return [[a if len(second) == 1 else b for b in second] for a in first]
         pairs = [[self.variable() for _ in second] for _ in first]
+        self.binary += [index for line in pairs for pair in line for index in pair.terms]
         for choices, lines in ((first, pairs), (second, zip(*pairs, strict=True))):
             for choice, line in zip(choices, lines, strict=True):
                 self.equal(total(line), choice)

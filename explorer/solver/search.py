@@ -18,9 +18,10 @@ from explorer.solver.ledger import Memory
 from explorer.solver.linear import Expr
 from explorer.solver.space import Space
 
-# By the most variables: the gap to prove, and the branch-and-bound nodes to spend on the whole space. The limit is on
-# nodes and not on time, so that the same inputs give the same plan on any machine.
-_EFFORT = ((1000, 1e-6, 2000), (3000, 3e-3, 60), (6000, 4e-3, 30), (math.inf, 4e-3, 0))
+_TINY = 1000  # variables in a problem that is solved to the end
+_GAP, _TINY_GAP = 5e-3, 1e-6
+# Effort is counted in branch-and-bound nodes and not in seconds, so that the same inputs give the same plan anywhere.
+_NODES = ((1000, 1000), (2000, 150), (4000, 40), (8000, 5))  # by the most variables that are still in play
 _NEARBY_NODES = 200
 _TIGHTENINGS = 6
 _SMALL_ROOM = 0.04  # of the budget
@@ -48,8 +49,8 @@ class Search:
         self.space, self.pricer = space, pricer
         self.problem = Formulation(space, pricer)
         self._highs = Highs(self.problem.model)
-        _, self._gap, self._nodes = next(row for row in _EFFORT if len(self.problem.model.upper) <= row[0])
-        self._nodes = 2**31 - 1 if exhaustive else self._nodes
+        self._exhaustive, self._tiny = exhaustive, len(self.problem.model.upper) <= _TINY
+        self._gap = _TINY_GAP if self._tiny else 1e-3 if exhaustive else _GAP
         self._smallest: dict[bool, Choice] = {}
 
     def unconstrained(self) -> Decisions:
@@ -65,14 +66,16 @@ class Search:
         spent, so it tries without, and last with all communication counted as exposed.
         """
         problem = self.problem
-        results: list[Found] = []
+        best: Found | None = None
         for objective, lean in ((problem.time, False), (problem.time, True), (problem.blocking_time, True)):
-            if (attempt := self._fitting(objective, lean, budget, deadline)) is None:
+            to_beat = best.time * (1 - self._gap) if best and objective is problem.time else math.inf
+            thorough = best is None or self._tiny
+            if (attempt := self._fitting(objective, lean, budget, deadline, to_beat, thorough)) is None:
                 if lean:
                     break
                 continue
             choice, found = attempt
-            results.append(found)
+            best = found if best is None else replace(found, gap=best.gap) if found.time < best.time else best
             if lean:
                 settled = found.time <= choice.objective * (1 + _CLOSE)
             else:
@@ -80,8 +83,8 @@ class Search:
                 settled = not choice.is_limited or room < _SMALL_ROOM * budget
             if settled:
                 break
-        if results:
-            return min(results, key=lambda found: found.time)
+        if best:
+            return best
         # The MILP's memory is an upper bound in places, so the smallest plan may fit where the MILP finds none.
         smallest = self._least(True, deadline)
         if (found := self._scheduled(replace(smallest, bound=0.0), budget)).peak > budget:
@@ -93,10 +96,12 @@ class Search:
             return other if other.peak <= budget and other.time < found.time else replace(found, gap=choice.gap)
         return found
 
-    def _fitting(self, objective: Expr, lean: bool, budget: float, deadline: float) -> tuple[Choice, Found] | None:
+    def _fitting(
+        self, objective: Expr, lean: bool, budget: float, deadline: float, to_beat: float, thorough: bool
+    ) -> tuple[Choice, Found] | None:
         limit = budget
         for attempt in range(_TIGHTENINGS):
-            if (choice := self._minimize(objective, lean, limit, deadline)) is None:
+            if (choice := self._minimize(objective, lean, limit, deadline, to_beat, thorough)) is None:
                 break
             if (found := self._scheduled(choice, budget)).peak <= budget:
                 return choice, found
@@ -111,12 +116,20 @@ class Search:
             self._smallest[lean] = found
         return found
 
-    def _minimize(self, objective: Expr, lean: bool, limit: float | None, deadline: float) -> Choice | None:
+    def _minimize(
+        self,
+        objective: Expr,
+        lean: bool,
+        limit: float | None,
+        deadline: float,
+        to_beat: float = math.inf,
+        thorough: bool = True,
+    ) -> Choice | None:
         """The LP first, which is often integral. Then the MILP over only the options that the LP uses, and last,
-        if that leaves a gap, over all of them."""
+        if that leaves a gap and it is to be `thorough`, over all that the LP's prices do not rule out."""
         rows = LazyRows(self.problem, self._highs, objective + self.problem.ties, self._memory(lean), limit, deadline)
         relaxed = rows.solve(relaxed=True)
-        if relaxed.solution is None:
+        if relaxed.solution is None or relaxed.bound * self.problem.seconds >= to_beat:
             return None
 
         def choice(solution: np.ndarray, bound: float) -> Choice:
@@ -132,6 +145,8 @@ class Search:
             return rows.solve(zero=unused, mip_rel_gap=self._gap, mip_max_nodes=_NEARBY_NODES)
 
         best, bound = near(relaxed.solution), relaxed.bound
+        if best.solution is None and not thorough:
+            return None
         if best.solution is None and limit is not None:
             # Close to the least memory, plans are hard to come by. The smallest is one, and leads to others.
             smallest = self._least(lean, deadline)
@@ -139,11 +154,17 @@ class Search:
                 return None
             start = Answer(smallest.solution, float(rows.costs @ smallest.solution), bound)
             best = min(near(relaxed.solution, smallest.solution), start, key=lambda answer: answer.value)
-        if best.solution is None or (self._nodes and best.value * (1 - self._gap) > bound):
-            cutoff = {} if best.solution is None else {"objective_bound": best.value, "mip_max_nodes": self._nodes}
-            whole = rows.solve(mip_rel_gap=self._gap, **cutoff)
-            best = min(best, whole, key=lambda answer: answer.value)
-            bound = max(bound, min(whole.bound, best.value))
+        if best.solution is None:
+            best = rows.solve(mip_rel_gap=self._gap)
+            bound = max(bound, best.bound)
+        elif thorough and (goal := best.value * (1 - self._gap)) > bound:
+            assert relaxed.prices is not None
+            ruled_out = self._highs.binary & (relaxed.bound + relaxed.prices > goal)
+            size = int((~ruled_out).sum())
+            if nodes := 2**31 - 1 if self._exhaustive else next((n for most, n in _NODES if size <= most), 0):
+                whole = rows.solve(zero=ruled_out, mip_rel_gap=self._gap, objective_bound=goal, mip_max_nodes=nodes)
+                best = min(best, whole, key=lambda answer: answer.value)
+                bound = max(bound, min(whole.bound, goal))
         return None if best.solution is None else choice(best.solution, bound)
 
     def _memory(self, lean: bool) -> Memory:
