@@ -1,23 +1,17 @@
 """Small gathers and reductions that share one collective, and so pay its latency once."""
 
-import math
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from explorer.graph.dtypes import itemsize
+from explorer.schedule.bucket_sizes import Sizing, worth
 from explorer.schedule.draft import Draft, Section
-from explorer.schedule.pricing import Pricer, is_contiguous
+from explorer.schedule.pricing import is_contiguous
 from explorer.schedule.program import Convert, Task
 from explorer.schedule.track import Track
 from explorer.sharding.layout import ranks
-
-_FULL = 10  # a collective that takes this many times its latency has little to gain from company
-# What a second on a link is worth in seconds of copying: all of it where the link is the limit, and next to nothing
-# where it is hidden. One figure serves both, so that the MILP knows which conversions will be bucketed.
-_LINK_WORTH = 0.3
 
 
 def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
@@ -61,38 +55,8 @@ def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
     return replace(first, overwrites=False, scratch=max(peak - nbytes, 0), tasks=tuple(tasks), riders=riders)
 
 
-def latency(pricer: Pricer, task: Task) -> float:
-    """The part of a task's time that does not grow with its bytes."""
-    return min(task.time, (pricer.collective(task.kind, 0, task.axes) if task.link else pricer.copy(0)).time)
-
-
-def shared(pricer: Pricer, tasks: tuple[Task, ...], company: int) -> tuple[Task, ...]:
-    """A conversion's part of the tasks of a bucket of `company` like it: what the MILP takes it to cost."""
-    if company < 2 or _fullness(pricer, tasks) >= 1:
-        return tasks
-    together = (*tasks, _flat_copy(pricer, tasks))
-    return tuple(task._replace(time=task.time - latency(pricer, task) * (1 - 1 / company)) for task in together)
-
-
-def _flat_copy(pricer: Pricer, tasks: Sequence[Task]) -> Task:
-    return pricer.copy(2 * max(task.nbytes for task in tasks))
-
-
-def _fullness(pricer: Pricer, tasks: Sequence[Task]) -> float:
-    """The share of a bucket that a conversion fills: 1 or more if it is better off alone."""
-    if not (fixed := sum(latency(pricer, task) for task in tasks if task.link)):
-        return math.inf
-    saved = _LINK_WORTH * fixed + sum(latency(pricer, task) for task in tasks if not task.link)
-    copy = _flat_copy(pricer, tasks)
-    return (_link_time(tasks) - fixed) / (_FULL * fixed) if saved > copy.time - latency(pricer, copy) else math.inf
-
-
-def _link_time(tasks: Sequence[Task]) -> float:
-    return sum(task.time for task in tasks if task.link)
-
-
 def with_buckets(track: Track) -> Track:
-    """Bucket the small collectives of each window, where that saves time and fits the budget."""
+    """Bucket the small collectives of each window, and the tiny ones of several, where that saves time and fits the budget."""
     buckets = _buckets(track)
     if not buckets:
         return track
@@ -109,32 +73,27 @@ def with_buckets(track: Track) -> Track:
 
 
 def _buckets(track: Track) -> list[tuple[list[int], Convert]]:
-    draft, pricer = track.draft, track.draft.pricer
-    movable = {p: c for p, c in track.collectives.items() if track.is_gather(c) or track.is_reduction(c)}
-    on_links = sum(_link_time(convert.tasks) for convert in movable.values())
-    on_gpu = sum(task.time for item in track.items for task in getattr(item, "tasks", ()) if not task.link)
-    link_bound = on_links > on_gpu  # then buckets grow past their windows
-    runs: dict[Hashable, list[list[int]]] = defaultdict(lambda: [[]])
-    filled: dict[Hashable, float] = defaultdict(float)
-    worth: dict[int, float] = {}  # the fullness of each list of tasks; twins share theirs
-    for position, convert in movable.items():
-        if id(tasks := convert.tasks) not in worth:
-            worth[id(tasks)] = _fullness(pricer, tasks)
-        if worth[id(tasks)] < 1 and (key := convert.bucket_key):
-            where = track.section(position) if link_bound else draft.window[convert.target]
-            if filled[key := (key, where, track.is_gather(convert))] >= 1:
-                runs[key].append([])
-                filled[key] = 0.0
-            runs[key][-1].append(position)
-            filled[key] += worth[id(tasks)]
-
-    def cost(tasks: Sequence[Task]) -> float:
-        return sum(task.time * ((1 if link_bound else _LINK_WORTH) if task.link else 1) for task in tasks)
-
+    draft, sizing = track.draft, Sizing(track.draft.pricer)
+    runs: dict[Hashable, list[list[int]]] = {}
+    filled: dict[Hashable, int] = {}
+    for position, convert in track.collectives.items():
+        if not (track.is_gather(convert) or track.is_reduction(convert)) or not (sizes := sizing.of(convert.tasks)):
+            continue
+        if (key := convert.bucket_key) is None:
+            continue
+        key = key, track.section(position), track.is_gather(convert)
+        if key in runs:
+            same_window = draft.window[track.collectives[runs[key][-1][-1]].target] == draft.window[convert.target]
+            if filled[key] < (sizes.full if same_window else sizes.tiny):
+                runs[key][-1].append(position)
+                filled[key] += sizes.own
+                continue
+        runs.setdefault(key, []).append([position])
+        filled[key] = sizes.own
     buckets = []
     for positions in (run for found in runs.values() for run in found if len(run) > 1):
-        bucket = bucketed([movable[position] for position in positions], draft)
-        if cost(bucket.tasks) < sum(cost(movable[position].tasks) for position in positions):
+        members = [track.collectives[position] for position in positions]
+        if worth((bucket := bucketed(members, draft)).tasks) < sum(worth(member.tasks) for member in members):
             buckets.append((positions, bucket))
     return buckets
 

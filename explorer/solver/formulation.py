@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from explorer.graph import Node, Value, ops
-from explorer.schedule.buckets import shared
+from explorer.schedule.bucket_sizes import Sizing
 from explorer.schedule.lowering import Decisions
 from explorer.schedule.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
@@ -52,9 +52,11 @@ class Formulation:
                 self._points[node.id].append(point := self.ledger.point(index, position))
                 for i, value in enumerate(node.inputs):
                     self._uses[value.id].setdefault(index, []).append(Use(point, node, i))
-        self._weights_in = Counter(
-            min(uses) for value, uses in self._uses.items() if pricer.is_weight(self.graph.value(value))
-        )
+        self._sizing = Sizing(pricer)
+        self._company: Counter[tuple[int | None, bool]] = Counter()  # elements of weights, by window and in all
+        for parameter in self.graph.parameters.values():
+            for key in self._companies(weight := self.graph.nodes[parameter.node].outputs[0]):
+                self._company[key] += weight.numel
         for index, window in enumerate(space.windows):
             for node in window.nodes:
                 self._add_run(node, index)
@@ -287,10 +289,15 @@ class Formulation:
         ledger.hold(in_flight, point + 1, done, to_overlap=True)
         ledger.hold(self._nbytes(weight), 0 if accumulated else point + 1, ledger.last)
 
+    def _companies(self, weight: Value) -> list[tuple[int | None, bool]]:
+        """Vectors and matrices are mostly laid out differently, and so fill different buckets."""
+        return [(window, len(weight.shape) > 1) for window in (min(self._uses[weight.id], default=0), None)]
+
     def _in_bucket(self, how: Conversion, weight: Value) -> Conversion:
-        """The small collectives of one window's weights share their latency."""
-        company = self._weights_in[min(self._uses[weight.id], default=0)]
-        return how._replace(tasks=shared(self.pricer, how.tasks, company))
+        if not how.communicates:
+            return how
+        times = (self._company[key] / max(weight.numel, 1) for key in self._companies(weight))
+        return how._replace(tasks=self._sizing.shared(how.tasks, *times))
 
     def _add_copies(self, value: Value, window: int) -> None:
         found, ledger = self._supply(value, window), self.ledger
