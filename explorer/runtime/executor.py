@@ -1,8 +1,8 @@
 """One rank running a plan's program, instruction by instruction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
-from explorer.runtime.buckets import run_bucket
+from explorer.runtime.buckets import bucket_stages, finished, run_bucket
 from explorer.runtime.collectives import Collectives
 from explorer.runtime.communication import Communication
 from explorer.runtime.compiled import Region, with_regions
@@ -22,9 +22,11 @@ from explorer.runtime.randomness import random_kernel
 from explorer.runtime.watchdog import beat
 from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 
+T = TypeVar("T")
+
 
 class Watcher(Protocol):
-    def in_background(self, instruction: Convert, work: Work) -> dict[int, Tensor]: ...
+    def timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T: ...
 
     def after(self, instruction: Instruction | Region) -> None: ...
 
@@ -59,6 +61,7 @@ class Executor:
         self.results: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
         self.optimizers: dict[int, Optimizer] = {}
+        self.staged: dict[int, tuple[Tensor, ...]] = {}  # the flat buffers in flight, by their conversion's target
         self._pending: dict[int, Work] = {}
         instructions = self.program.forward + self.program.backward
         axes: dict[int, set[tuple[int, ...]]] = {BLOCKING: set()}
@@ -119,20 +122,53 @@ class Executor:
             slots.update(zip(instruction.outputs, instruction([slots[b] for b in instruction.inputs]), strict=True))
 
     def _start(self, instruction: Convert) -> None:
-        work: Work = partial(self._convert, instruction, [self.slots[part.source] for part in instruction.parts])
+        for part in instruction.parts:
+            self.slots.pop(part.target, None)  # the room that was reserved for it
+        sources = [self.slots[part.source] for part in instruction.parts]
         if not instruction.background:
-            self.slots.update(work())
-            return
-        work = partial(self.watcher.in_background, instruction, work) if self.watcher else work
-        wait = work().copy if self.alone else self._background[instruction.stream].start(work)
-        self._pending[instruction.target] = wait
+            self.slots.update(self._convert(instruction, sources))
+        elif instruction.staged:
+            self._start_staged(instruction, sources)
+        else:
+            self._pending[instruction.target] = self._beside(instruction, partial(self._convert, instruction, sources))
+
+    def _beside(self, instruction: Convert, work: Work) -> Work:
+        work = partial(self._timed, instruction, instruction.stream, work)
+        return work().copy if self.alone else self._background[instruction.stream].start(work)
+
+    def _timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        return self.watcher.timed(instruction, stream, work) if self.watcher else work()
+
+    def _start_staged(self, instruction: Convert, sources: list[Tensor]) -> None:
+        """As FSDP2 does: copy in on the compute stream, and copy a gather out there too, once it is needed."""
+        stages = bucket_stages(self.streams[instruction.stream], instruction, sources, self._shapes(instruction))
+        # The compute stream owns these buffers, and could reuse them in flight if they were dropped before the wait.
+        self.staged[instruction.target] = self._timed(instruction, BLOCKING, partial(next, stages))
+
+        def finish() -> dict[int, Tensor]:
+            return dict(zip((part.target for part in instruction.parts), finished(stages), strict=True))
+
+        def gather() -> dict[int, Tensor]:
+            next(stages)
+            return {}
+
+        wait = self._beside(instruction, gather if instruction.copies_out_late else finish)
+
+        def arrive() -> dict[int, Tensor]:
+            results = wait()
+            del self.staged[instruction.target]
+            return self._timed(instruction, BLOCKING, finish) if instruction.copies_out_late else results
+
+        self._pending[instruction.target] = arrive
+
+    def _shapes(self, instruction: Convert) -> list[tuple[int, ...]]:
+        return [self.graph.value(self.program.buffers[part.source].value).shape for part in instruction.parts]
 
     def _convert(self, instruction: Convert, sources: list[Tensor]) -> dict[int, Tensor]:
-        stream, parts = self.streams[instruction.stream], instruction.parts
-        shapes = [self.graph.value(self.program.buffers[part.source].value).shape for part in parts]
-        if instruction.riders:
+        stream, shapes = self.streams[instruction.stream], self._shapes(instruction)
+        if instruction.riders or instruction.staged:
             results = run_bucket(stream, instruction, sources, shapes)
-            return {part.target: result for part, result in zip(parts, results, strict=True)}
+            return {part.target: result for part, result in zip(instruction.parts, results, strict=True)}
         tensor, theirs = sources[0].to(torch_dtype(instruction.wire_dtype)), sources[0].untyped_storage().data_ptr()
         for step in instruction.steps:
             ours = instruction.overwrites or tensor.untyped_storage().data_ptr() != theirs

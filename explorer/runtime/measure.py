@@ -97,7 +97,7 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
             stepper.forward_and_backward()
             stepper.update()
         watchers.append(watcher)
-    peak = max(watcher.storage.history) if watcher.storage else torch.cuda.max_memory_allocated(device)
+    peak = watcher.storage.peak if watcher.storage else torch.cuda.max_memory_allocated(device)
     if alone:
         timeline = estimate(plan, statistics.median(times), [list(watcher.spans()) for watcher in watchers])
     else:

@@ -32,6 +32,9 @@ class Stepper(Executor):
         for _ in range(self.plan.settings.grad_accum):
             self.slots = {buffer: self.slots[buffer] for buffer in self.program.sources.values()}
             self.results.clear()
+            for buffer in self.program.reserved:
+                size = self.program.buffers[buffer].nbytes
+                self.slots[buffer] = torch.empty(size, dtype=torch.uint8, device=self.device)
             self.run(self.program.forward)
             self.run(self.program.backward)
             # The backward reads a buffer's old value, so the new one takes its place only now.

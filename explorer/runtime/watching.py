@@ -1,17 +1,16 @@
 """Watching one step: when each instruction ran, and how much storage was live."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from explorer.runtime.collectives import unwatched
 from explorer.runtime.compiled import Region
-from explorer.runtime.devices import Clock, Work
-from explorer.runtime.executor import Executor
+from explorer.runtime.devices import Clock
+from explorer.runtime.executor import Executor, T
+from explorer.runtime.storage import LiveStorage
 from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.traces.predicted import compute_kind
 from explorer.traces.timeline import Span
@@ -33,59 +32,12 @@ class _Mark(NamedTuple):
     calls: list[_Call]
 
 
-class _Storage:
-    """Adds up the storage that is live after each instruction. A collective's result counts from its start."""
-
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self.held: dict[int, tuple[int, int]] = {}
-        self.users: Counter[tuple[int, int]] = Counter()
-        self.in_flight: dict[int, tuple[Convert, int]] = {}
-        self.live = sum(tensor.nbytes for optimizer in executor.optimizers.values() for tensor in optimizer.state)
-        self.live += executor.program.accumulator_bytes
-        for buffer in executor.program.sources.values():
-            self._hold(buffer)
-        self.history = [self.live]
-
-    def after(self, instruction: Instruction | Region) -> None:
-        if isinstance(instruction, Compute | Region):
-            for buffer in instruction.outputs:
-                self._hold(buffer)
-        elif isinstance(instruction, Convert):
-            self.in_flight[instruction.target] = instruction, len(self.history)
-            if not instruction.background:
-                self._arrive(instruction.target)
-        elif isinstance(instruction, Wait):
-            self._arrive(instruction.buffer)
-        elif isinstance(instruction, Free):
-            self._release(instruction.buffer)
-        self.history.append(self.live)
-
-    def _arrive(self, target: int) -> None:
-        (convert, since), before = self.in_flight.pop(target), self.live
-        for part in convert.parts:
-            self._hold(part.target)
-        self.history[since:] = [live + max(self.live - before, 0) for live in self.history[since:]]
-
-    def _hold(self, buffer: int) -> None:
-        self._release(buffer)
-        storage = self.executor.slots[buffer].untyped_storage()
-        self.held[buffer] = key = storage.data_ptr(), storage.nbytes()
-        self.live += 0 if self.users[key] else key[1]
-        self.users[key] += 1
-
-    def _release(self, buffer: int) -> None:
-        if key := self.held.pop(buffer, None):
-            self.users[key] -= 1
-            self.live -= 0 if self.users[key] else key[1]
-
-
 class StepWatcher:
     """A context for one step. On the compute stream one mark ends an instruction and starts the next."""
 
     def __init__(self, executor: Executor, clock: Clock) -> None:
         self.executor, self.clock = executor, clock
-        self.storage = _Storage(executor) if executor.device.type == "cpu" else None  # a GPU's allocator counts
+        self.storage = LiveStorage(executor) if executor.device.type == "cpu" else None  # a GPU's allocator counts
         self._marks: list[_Mark] = []
         self._calls: dict[int, list[_Call]] = defaultdict(list)  # of the instruction that each stream is running
 
@@ -107,9 +59,10 @@ class StepWatcher:
         yield
         self._calls[stream].append(_Call(kind, nbytes, start, self.clock.mark()))
 
-    def in_background(self, instruction: Convert, work: Work) -> dict[int, Tensor]:
+    def timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        """A stage of a background conversion, on the stream that is current."""
         start, result = self.clock.mark(), work()
-        self._marks.append(_Mark(instruction, start, self.clock.mark(), self._calls.pop(instruction.stream, [])))
+        self._marks.append(_Mark(instruction, start, self.clock.mark(), self._calls.pop(stream, [])))
         return result
 
     def after(self, instruction: Instruction | Region) -> None:
