@@ -2,12 +2,18 @@
 
 import copy
 import dataclasses
+import hashlib
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from explorer.errors import ExplorerError, nearest
 from explorer.graph import Graph, ops
@@ -19,14 +25,12 @@ _CARRIERS = ops.VIEWS | {ops.CLONE, ops.CAST}
 _CARRIER_NAMES = {"constant_pad_nd", "cat", "where", "masked_fill", "slice_scatter", "select_scatter", "roll"}
 
 
-def map_tensors(visit: Visit, name: str, tree: Any) -> Any:
-    """A copy of `tree` with each tensor replaced by `visit(its dotted name, tensor)`."""
+def map_leaves(visit: Callable[[str, Any], Any], name: str, tree: Any) -> Any:
+    """A copy of `tree` with each leaf replaced by `visit(its dotted name, leaf)`."""
 
     def child(key: object, item: Any) -> Any:
-        return map_tensors(visit, f"{name}.{key}" if name else str(key), item)
+        return map_leaves(visit, f"{name}.{key}" if name else str(key), item)
 
-    if isinstance(tree, torch.Tensor):
-        return visit(name, tree)
     if isinstance(tree, MutableMapping):
         result = copy.copy(tree)
         for key, item in tree.items():
@@ -36,12 +40,31 @@ def map_tensors(visit: Visit, name: str, tree: Any) -> Any:
         return type(tree)(*map(child, tree._fields, tree))
     if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
         return type(tree)([child(index, item) for index, item in enumerate(tree)])
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if fields := _fields(tree):
         clone = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(clone, field.name, child(field.name, getattr(tree, field.name, None)))
+        for field in fields:
+            object.__setattr__(clone, field, child(field, getattr(tree, field, None)))
         return clone
-    return tree
+    return visit(name, tree)
+
+
+def _fields(item: Any) -> list[str]:
+    """The attributes of a dataclass, or of any other record that holds a tensor."""
+    if isinstance(item, torch.Tensor | ModuleType) or callable(item) or _is_cache(item):
+        return []
+    if dataclasses.is_dataclass(item):
+        return [field.name for field in dataclasses.fields(item)]
+    attributes = getattr(item, "__dict__", {})
+    return list(attributes) if any(isinstance(value, torch.Tensor) for value in attributes.values()) else []
+
+
+def _is_cache(item: Any) -> bool:
+    return any(kind.__name__ == "Cache" for kind in type(item).__mro__)
+
+
+def map_tensors(visit: Visit, name: str, tree: Any) -> Any:
+    """A copy of `tree` with each tensor replaced by `visit(its dotted name, tensor)`."""
+    return map_leaves(lambda path, leaf: visit(path, leaf) if isinstance(leaf, torch.Tensor) else leaf, name, tree)
 
 
 def output_tensors(output: Any) -> dict[str, torch.Tensor]:
@@ -49,6 +72,59 @@ def output_tensors(output: Any) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     map_tensors(found.setdefault, "output", output)
     return {name: tensor for name, tensor in found.items() if not _CACHES.intersection(name.split("."))}
+
+
+def results_without(dropped: Collection[str], output: Any) -> Any:
+    """`output` with None for its caches and for the dropped tensors, and the other tensors on the meta device."""
+
+    def visit(name: str, leaf: Any) -> Any:
+        if name in dropped or _is_cache(leaf) or _CACHES.intersection(name.split(".")):
+            return None
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, torch.Tensor) else leaf
+
+    return map_leaves(visit, "output", output)
+
+
+@contextmanager
+def outputs_read(outputs: Mapping[str, torch.Tensor]) -> Iterator[set[str]]:
+    """Yields a set that gains the name of each output that the code inside passes to torch."""
+    read: set[str] = set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            passed = {id(leaf) for leaf in tree_leaves((args, kwargs))}
+            read.update(name for name, tensor in outputs.items() if id(tensor) in passed)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        yield read
+
+
+def call_text(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The arguments that are not tensors, as text that is the same in every process."""
+    found = {}
+
+    def visit(name: str, leaf: Any) -> None:
+        if not isinstance(leaf, torch.Tensor):
+            text = repr(leaf.tolist() if hasattr(leaf, "__array__") and hasattr(leaf, "tolist") else leaf)
+            if " at 0x" in text:
+                text = re.sub(r" at 0x\w+", "", f"{text}{getattr(leaf, '__dict__', '') or ''}")
+            found[name] = text if len(text) < 80 else f"{text[:60]}... ({digest(text):x})"
+
+    map_leaves(visit, "", dict(arguments))
+    return found
+
+
+def mode_of(model: nn.Module) -> str:
+    """What shapes a trace beside the arguments: which modules are in eval mode, and autocast."""
+    resting = [path for path, module in model.named_modules() if not module.training]
+    casts = [str(torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+    return f"{digest((resting, casts[:1])):x}"
+
+
+def digest(item: object) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(item).encode(), digest_size=7).digest(), "little")
 
 
 def positional_names(model: nn.Module, count: int) -> list[str]:
@@ -71,7 +147,7 @@ def batch_dims_of(inputs: Mapping[str, torch.Tensor], given: Mapping[str, int | 
         dims[name] = None if dim is None else dim % rank
     sizes = [inputs[name].shape[dim] for name, dim in dims.items() if dim is not None]
     sizes += [tensor.shape[0] for name, tensor in inputs.items() if tensor.ndim and name not in dims]
-    return {name: dims.get(name, 0 if x.ndim and x.shape[0] == sizes[0] else None) for name, x in inputs.items()}
+    return {name: dims.get(name, 0 if x.ndim and [x.shape[0]] == sizes[:1] else None) for name, x in inputs.items()}
 
 
 def index_limits(graph: Graph) -> dict[int, int]:

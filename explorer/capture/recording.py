@@ -1,0 +1,238 @@
+"""Running one call of a model under the recorder."""
+
+import logging
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import fake_tensor
+
+from explorer.capture.arguments import (
+    batch_dims_of,
+    call_text,
+    index_limits,
+    map_tensors,
+    mode_of,
+    output_tensors,
+    outputs_read,
+    positional_names,
+    results_without,
+)
+from explorer.capture.builder import Builder, meta_of
+from explorer.capture.environment import tracing
+from explorer.capture.known import data_dependent_branch
+from explorer.capture.model_state import lent
+from explorer.capture.modules import ModuleLog
+from explorer.capture.provenance import Provenance, user_line
+from explorer.capture.recorder import Recorder
+from explorer.errors import ExplorerError
+from explorer.graph import Call, Graph, Input, Node, Parameter, ops
+from explorer.graph.calls import to_bytes
+from explorer.graph.dtypes import dtype_name
+
+
+def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torch.Tensor | None:
+    loss: Any
+    if loss_fn is not None:
+        loss = loss_fn(output)
+    elif isinstance(output, torch.Tensor):
+        return output if output.ndim == 0 else None
+    elif (loss := output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)) is None:
+        return None
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise ExplorerError(f"the loss must be a tensor with one element, not {found}. Reduce it with .mean().")
+    return loss
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Turn a failure of the trace into an error that names the model's line."""
+    log = logging.getLogger(fake_tensor.__name__)  # it would print the traceback of a shape error a second time
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    except Exception as error:
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        if isinstance(error, ExplorerError):
+            cause = str(error)
+        elif isinstance(error, fake_tensor.DataDependentOutputException) or ".numpy()" in str(error):
+            cause = str(data_dependent_branch())
+        elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+            cause = (
+                f"the shape that {error.func} returns depends on the data, so no one graph describes the step. "
+                "Keep the shape fixed: multiply by a mask, or use torch.where(mask, a, b)."
+            )
+        else:
+            cause = (
+                f"the model raised {type(error).__name__}: {error}\n"
+                "  Check that the same call runs on one device. A custom op needs a fake kernel (register_fake)."
+            )
+        line = user_line(frames)
+        raise ExplorerError(f"{line}: {cause}" if line else cause) from error
+    finally:
+        log.disabled = was_disabled
+
+
+class Trace:
+    """The tensors that enter and leave one call.
+
+    After `record`, `output` is what the model returned, with meta tensors, and `losses` has the loss's names in it.
+    """
+
+    def __init__(self, model: nn.Module, compute_dtype: torch.dtype | None) -> None:
+        self.model, self.compute_dtype = model, compute_dtype
+        self.builder = Builder(Provenance())
+        self.recorder = Recorder(self.builder, fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
+        self.parameters = dict(model.named_parameters())
+        self.buffers = dict(model.named_buffers())
+        self.inputs: list[str] = []
+        self.real: dict[str, torch.Tensor] = {}
+        self.fakes: dict[str, torch.Tensor] = {}
+        self.sources: dict[str, Node] = {}
+
+    def record(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        loss_fn: Callable[[Any], torch.Tensor] | None,
+        training: bool,
+        keep_outputs: bool,
+        loss_reads: Collection[str] = (),
+    ) -> None:
+        """With `loss_reads` the loss is left to the caller, who will compute it from those outputs."""
+        named = dict(zip(positional_names(self.model, len(args)), args, strict=True))
+        arguments, mode = call_text(named | kwargs), mode_of(self.model)
+        with _explained(), tracing(self.recorder) as stand_ins, torch.set_grad_enabled(training):
+            stand_ins.update(self.declare_state())
+            fake_args = [map_tensors(self.declare_input, name, arg) for name, arg in named.items()]
+            fake_kwargs = map_tensors(self.declare_input, "", kwargs)
+            stand_ins.update({id(self.real[name]): self.fakes[name] for name in self.inputs})
+            with lent(self.model, stand_ins, self.builder.provenance):
+                self.log = ModuleLog(self.model, self.recorder)
+                output = self.model(*fake_args, **fake_kwargs)
+                outputs = output_tensors(output)
+                wanted = {name: tensor for name, tensor in outputs.items() if name in loss_reads}
+                with outputs_read(outputs if loss_fn else {}) as read:
+                    loss = None if wanted else _loss_of(output, loss_fn)
+                kept = outputs if keep_outputs else wanted or (outputs if loss is None else {})
+                self.declare_outputs(kept, loss)
+                self.declare_updates()
+                if training:
+                    self.backward(wanted or kept if loss is None else {"loss": loss})
+        self.losses = [name for name, tensor in outputs.items() if tensor is loss]
+        self.output = results_without({name for name in outputs if name not in kept} - {*self.losses}, output)
+        reads = tuple(name for name in outputs if name in read or name in self.losses) if loss_fn else None
+        self.call = Call(self.compute_dtype and dtype_name(self.compute_dtype), arguments, mode, reads)
+
+    def _source(self, op: str, name: str, real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        (value,) = self.builder.add(op, {}, [(real.shape, dtype_name(dtype))], name)
+        self.sources[name] = self.builder.nodes[-1]
+        self.sources[name].module = "" if op == "input" else name.rpartition(".")[0]
+        self.real[name], self.fakes[name] = real, self.recorder.tensor_for(value)
+        return self.fakes[name].requires_grad_(real.requires_grad and op != "buffer")
+
+    def _used_as(self, tensor: torch.Tensor) -> torch.dtype:
+        return self.compute_dtype if self.compute_dtype and tensor.is_floating_point() else tensor.dtype
+
+    def declare_state(self) -> dict[int, torch.Tensor]:
+        fakes = {id(p): self._source("parameter", name, p, self._used_as(p)) for name, p in self.parameters.items()}
+        return fakes | {id(b): self._source("buffer", name, b, b.dtype) for name, b in self.buffers.items()}
+
+    def declare_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "device_mesh"):
+            raise ExplorerError(f"the input {name!r} is sparse, nested or sharded. Pass the whole batch, dense.")
+        name = f"input.{name}" if name in self.sources else name
+        self.inputs.append(name)
+        return self._source("input", name, tensor, tensor.dtype).to(self._used_as(tensor))
+
+    def _sink(self, op: str, name: str, tensor: torch.Tensor, **args: Any) -> None:
+        self.builder.add(op, {"value": self.recorder.read(tensor), **args}, [], name)
+
+    def declare_outputs(self, kept: dict[str, torch.Tensor], loss: torch.Tensor | None) -> None:
+        if loss is None and not kept:
+            raise ExplorerError("the model returns no tensor. Return its loss or its outputs.")
+        for name, tensor in kept.items():
+            if tensor is not loss:
+                self._sink("output", f":{name}", tensor)
+        if loss is not None:
+            self._sink("loss", ":loss", loss)
+
+    def declare_updates(self) -> None:
+        self.recorder.check_no_hidden_state()
+        for name in self.parameters:
+            if self.recorder.read(self.fakes[name]) is not self.sources[name].outputs[0]:
+                raise ExplorerError(
+                    f"the forward changes the parameter {name!r} in place. Do that between steps, or use a copy."
+                )
+        now = dict(self.model.named_buffers(remove_duplicate=False))
+        for name in filter(now.__contains__, self.buffers):
+            before, after = self.sources[name].outputs[0], self.recorder.read(now[name])
+            if after is not before and (after.shape, after.dtype) == (before.shape, before.dtype):
+                self._sink("buffer_update", f"{name}:update", now[name], target=self.sources[name].id)
+
+    def backward(self, roots: dict[str, torch.Tensor]) -> None:
+        roots = {name: tensor for name, tensor in roots.items() if tensor.requires_grad}
+        leaves = [name for name, fake in self.fakes.items() if fake.requires_grad and fake.is_leaf]
+        if not roots or not leaves:
+            raise ExplorerError(
+                "the result depends on no weight that trains, so there is no backward. "
+                "Unfreeze a parameter, or pass training=False."
+            )
+        self.builder.provenance.backward = True
+        seeds = [
+            self.recorder.tensor_for(self.builder.add("output_gradient", {}, [meta_of(root)], f":{name}.gradient")[0])
+            for name, root in roots.items()
+        ]
+        grads = torch.autograd.grad(
+            list(roots.values()), [self.fakes[name] for name in leaves], seeds, allow_unused=True
+        )
+        for name, grad in zip(leaves, grads, strict=True):
+            if grad is not None:
+                self._sink("gradient", f"{name}:gradient", grad, target=self.sources[name].id)
+                self.builder.nodes[-1].module = self.sources[name].module
+
+    def graph(self, batch_dims: Mapping[str, int | None] | None) -> Graph:
+        nodes, new_id = self.builder.finish()
+        graph = Graph(type(self.model).__name__, nodes, {}, {}, {}, call=self.call)
+        graph.modules = self.log.modules()
+        ops.TRUSTED.update(node.op for node in nodes)
+        trained = {node.args["target"] for node in nodes if node.op == "gradient"}
+        names: dict[int, list[str]] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            names.setdefault(id(parameter), []).append(name)
+        for name, parameter in self.parameters.items():
+            node, aliases = self.sources[name].id, tuple(names[id(parameter)][1:])
+            graph.parameters[name] = Parameter(node, dtype_name(parameter.dtype), node in trained, aliases)
+        limits = index_limits(graph)
+        for name, dim in batch_dims_of({name: self.real[name] for name in self.inputs}, batch_dims).items():
+            source = self.sources[name]
+            graph.inputs[name] = Input(source.id, dim, *_range(self.real[name], limits.get(source.outputs[0].id)))
+        graph.constants = {new_id[old]: to_bytes(t) for old, t in self.recorder.constants.items() if old in new_id}
+        for name, tensor in self.real.items():
+            if not tensor.is_meta:
+                # Weights are too large to copy. Buffers and inputs are what a later call would change.
+                graph.tensors[self.sources[name].id] = (
+                    tensor.detach() if name in self.parameters else tensor.detach().clone()
+                )
+                if name in self.buffers and not self._is_learned(name):
+                    graph.constants[self.sources[name].id] = to_bytes(tensor)
+        return graph
+
+    def _is_learned(self, buffer: str) -> bool:
+        path, _, name = buffer.rpartition(".")
+        persistent = name not in self.model.get_submodule(path)._non_persistent_buffers_set
+        return persistent and self.buffers[buffer].is_floating_point()
+
+
+def _range(tensor: torch.Tensor, limit: int | None) -> tuple[int, int]:
+    """The integers that a replay may draw for an input. One that indexes nothing is taken for a mask of ones."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return 0, 0
+    if tensor.is_meta or not tensor.numel():
+        return (0, limit - 1) if limit else (1, 1)
+    low, high = int(tensor.min()), int(tensor.max())
+    return (max(low, 0), max(high, 0)) if limit else (low, high)  # a negative label means "ignore"

@@ -1,0 +1,1 @@
+"""Training with a plan, in the user's own loop."""

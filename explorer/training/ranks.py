@@ -1,0 +1,148 @@
+"""The ranks of a training run: their mesh, and the checks that keep one from waiting for the others for ever."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from explorer.errors import ExplorerError
+from explorer.hardware import Cluster
+from explorer.runtime.collectives import Collectives
+from explorer.sharding.conversion import steps_between
+from explorer.sharding.layout import Layout, Shape
+
+T = TypeVar("T")
+# By default process group: its gloo twin, and its meshes. DTensors of two models can meet only if they share a mesh.
+_SHARED: dict[Any, dict[Any, Any]] = {}
+
+
+class Ranks:
+    """Small messages go over gloo, so that on a GPU they neither wait for the device nor stall it."""
+
+    def __init__(self, cluster: Cluster, mesh: DeviceMesh | None) -> None:
+        _join(cluster.n_gpus)
+        if dist.group.WORLD not in _SHARED:
+            _SHARED.clear()
+            _SHARED[dist.group.WORLD] = {"control": dist.new_group(backend="gloo")}
+        shared = _SHARED[dist.group.WORLD]
+        self.control, self.rank, self.size = shared["control"], dist.get_rank(), dist.get_world_size()
+        self.shape, self.names = tuple(cluster.shape), tuple(cluster.axis_names)
+        self.require_same("the plan's mesh", dict(cluster.mesh), "Load one plan file on every rank.")
+        with self.together():
+            _check_mesh(cluster, mesh, self.size)
+        kind = "cuda" if "nccl" in str(dist.get_backend_config()) and torch.cuda.is_available() else "cpu"
+        kind = kind if mesh is None else mesh.device_type
+        if mesh is None:
+            if (key := (self.shape, self.names)) not in shared:
+                shared[key] = init_device_mesh(kind, self.shape, mesh_dim_names=self.names)
+            mesh = shared[key]
+        self.mesh: DeviceMesh = mesh
+        self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        self.coordinates = tuple(self.mesh.get_coordinate() or ())
+        self._collectives: dict[tuple[int, ...], Collectives] = {}
+
+    def box(self, layout: Layout, shape: Sequence[int]) -> tuple[slice, ...]:
+        return layout.box(tuple(shape), self.shape, self.coordinates)
+
+    def convert(self, part: Tensor, source: Layout, target: Layout, shape: Shape) -> Tensor:
+        """This rank's part in another layout. Every rank calls it."""
+        for step in steps_between(source, target, tuple(shape), self.shape):
+            axes = tuple(sorted(step.axes)) if step.is_collective else ()
+            if axes not in self._collectives:
+                self._collectives[axes] = Collectives(self.shape, [axes] if axes else [])
+            part = self._collectives[axes].take(step, part, tuple(shape), ours=False)
+        return part
+
+    def whole(self, part: Tensor, layout: Layout, shape: Shape) -> Tensor:
+        return self.convert(part, layout, Layout.replicated(len(shape)), shape)
+
+    def numbers(self, *own: int) -> list[list[int]]:
+        """Every rank's numbers."""
+        rows = torch.zeros(self.size, len(own), dtype=torch.int64, device="cpu")
+        rows[self.rank] = torch.tensor(own, device="cpu")
+        with _peers_present():
+            dist.all_reduce(rows, group=self.control)
+        return rows.tolist()
+
+    def gather(self, own: T) -> list[T]:
+        everyone = [own] * self.size
+        with _peers_present():
+            dist.all_gather_object(everyone, own, group=self.control)
+        return everyone
+
+    def first(self, own: T) -> T:
+        """The first rank's item."""
+        holder = [own]
+        with _peers_present():
+            dist.broadcast_object_list(holder, 0, group=self.control)
+        return holder[0]
+
+    def require_same(self, what: str, own: object, fix: str) -> None:
+        everyone = self.gather(repr(own))
+        if other := next((rank for rank, item in enumerate(everyone) if item != everyone[0]), None):
+            raise ExplorerError(
+                f"the ranks disagree on {what}: rank 0 has {everyone[0]:.200} and rank {other} has "
+                f"{everyone[other]:.200}. {fix}"
+            )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the code inside raises on any rank, it raises on all. It must not communicate."""
+        try:
+            yield
+        except Exception as error:
+            self.numbers(1)
+            self.gather(str(error) if isinstance(error, ExplorerError) else repr(error))
+            raise
+        if failed := [rank for rank, (flag,) in enumerate(self.numbers(0)) if flag]:
+            raise ExplorerError(f"on rank {failed[0]}: {self.gather('')[failed[0]]}")
+
+
+@contextmanager
+def _peers_present() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ExplorerError(
+            f"another rank has ended, or did not make this call in time ({error}).\n"
+            "  Every rank must call the model equally often, also to evaluate it."
+        ) from error
+
+
+def _join(planned: int) -> None:
+    """Start the default process group, unless the user has."""
+    if dist.is_initialized():
+        return
+    if "RANK" not in os.environ and planned > 1:
+        raise ExplorerError(
+            f"the plan has {planned} ranks, and this process is on its own (a world size of 1). Start the script with "
+            f"`torchrun --nproc-per-node {planned} train.py`, or call torch.distributed.init_process_group() first."
+        )
+    where: Any = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **where)
+
+
+def _check_mesh(cluster: Cluster, mesh: DeviceMesh | None, world_size: int) -> None:
+    shape, names = tuple(cluster.shape), tuple(cluster.axis_names)
+    if world_size != cluster.n_gpus:
+        raise ExplorerError(
+            f"the plan is for {cluster.n_gpus} ranks, {dict(cluster.mesh)}, but the world size is {world_size}. "
+            "Change --nproc-per-node or --nnodes, or solve again for these GPUs."
+        )
+    if mesh is None:
+        return
+    fix = f"Leave out `mesh`, or pass init_device_mesh(device, {shape}, mesh_dim_names={names})."
+    if not isinstance(mesh, DeviceMesh):
+        raise ExplorerError(f"mesh must be a DeviceMesh, not {mesh!r:.60}. {fix}")
+    if tuple(mesh.shape) != shape or tuple(mesh.mesh_dim_names or names) != names:
+        given = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh.mesh_dim_names else tuple(mesh.shape)
+        raise ExplorerError(f"the mesh is {given}, but the plan's is {dict(cluster.mesh)}. {fix}")
+    if mesh.mesh.flatten().tolist() != list(range(world_size)):
+        raise ExplorerError(f"the mesh has its ranks in another order than the plan, which counts them by rows. {fix}")

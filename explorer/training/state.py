@@ -1,0 +1,110 @@
+"""Each rank's part of a model's tensors: from a checkpoint, from the model itself, or from its initialization."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from explorer.capture.arguments import digest
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+from explorer.graph.calls import from_bytes
+from explorer.runtime.checkpoints import Transforms, Wanted, Weights, matching
+from explorer.sharding.layout import Layout
+from explorer.training import adapters
+from explorer.training.dtensors import as_dtensor
+from explorer.training.initialization import initialize, is_transformers
+from explorer.training.ranks import Ranks
+from explorer.training.twin import like, names_of, on_meta, state_of, twin
+
+_MOST_NAMED = 6
+
+
+def sharded_twin(
+    model: nn.Module,
+    graph: Graph,
+    ranks: Ranks,
+    layouts: Mapping[str, Layout],
+    checkpoint: Any,
+    transforms: Transforms | None,
+    fresh: Sequence[str] | str,
+) -> Any:
+    """The model with DTensors for its parameters. Buffers are plain tensors, whole on every rank."""
+    state = state_of(model)
+    boxes = {name: ranks.box(layouts.get(name) or Layout.replicated(t.ndim), t.shape) for name, t in state.items()}
+    with ranks.together():
+        if checkpoint is None and (transforms or fresh):
+            raise ExplorerError("`transforms` and `fresh` say how to load a checkpoint. Pass checkpoint= too.")
+        parts = {}
+        if checkpoint is not None:
+            weights = _open(model, checkpoint, transforms, [fresh] if isinstance(fresh, str) else fresh)
+            parts = {name: weights.read(name, boxes[name]).to(ranks.device) for name in state if name in weights}
+    sources = ["loaded" if name in parts else "meta" if t.is_meta else "real" for name, t in state.items()]
+    counts = ", ".join(f"{sources.count(source)} {source}" for source in ("loaded", "real", "meta"))
+    fix = "Build the model in the same way, and pass the same checkpoint, on every rank."
+    ranks.require_same("where the tensors come from", f"{counts} ({digest(sources):x})", fix)
+    for name, tensor in state.items():
+        if name not in parts and not tensor.is_meta:
+            parts[name] = _from_the_first_rank(tensor, ranks)[boxes[name]].clone(memory_format=torch.contiguous_format)
+
+    if len(parts) < len(state):
+        made, initialized = initialize(model, ranks, layouts, parts)
+        parts |= made
+        for node in graph.nodes:  # a table that the constructor computed, if the capture saw it
+            if node.op == "buffer" and node.name not in parts and node.id in graph.constants:
+                parts[node.name] = from_bytes(graph.constants[node.id], node.shape, state[node.name].dtype)
+        _require_values([name for name in state if name not in parts])
+    tensors = {}
+    for name, tensor in state.items():
+        part = parts.pop(name).to(ranks.device)
+        part = as_dtensor(part, layouts[name], tensor.shape, ranks.mesh) if name in layouts else part
+        tensors[id(tensor)] = like(tensor, part)
+    result = twin(model, lambda tensor: tensors[id(tensor)])
+    if "meta" in sources:
+        _keep_attributes(initialized, result)
+    return result
+
+
+def _open(model: nn.Module, checkpoint: Any, transforms: Transforms | None, fresh: Sequence[str]) -> Weights:
+    names, added = names_of(model), adapters.adapter_names(model)
+    wanted = {}
+    for name, tensor in state_of(model).items():
+        path, _, attribute = name.rpartition(".")
+        computed = attribute in model.get_submodule(path)._non_persistent_buffers_set
+        optional = name in added or not (tensor.is_floating_point() or tensor.is_complex())
+        if not computed:
+            wanted[name] = Wanted(tuple(tensor.shape), tensor.dtype, tuple(names[name][1:]), optional)
+    new = {name for glob in fresh for name in matching("fresh", glob, wanted)}
+    inner: Any = model.get_base_model() if adapters.is_peft(model) else model  # type: ignore[operator]
+    speller = twin(inner, on_meta) if is_transformers(inner) else None
+    weights = Weights(checkpoint, {n: want for n, want in wanted.items() if n not in new}, transforms, speller)
+    weights.require(also=added if any(name in weights for name in added) else ())
+    return weights
+
+
+def _from_the_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:
+    """As under DDP, ranks that were seeded apart still train one model."""
+    whole = tensor.detach().to(ranks.device, copy=True, memory_format=torch.contiguous_format)
+    if whole.numel():
+        dist.broadcast(whole.view(-1).view(torch.uint8), 0)
+    return whole
+
+
+def _require_values(unset: list[str]) -> None:
+    if unset:
+        more = f" and {len(unset) - _MOST_NAMED} more" * (len(unset) > _MOST_NAMED)
+        raise ExplorerError(
+            f"nothing gives values to {', '.join(unset[:_MOST_NAMED])}{more}: what a constructor computes on the meta "
+            "device is lost. Set them in an `init_weights(self)` method of the model, or load them with checkpoint=."
+        )
+
+
+def _keep_attributes(initialized: nn.Module, result: nn.Module) -> None:
+    """Plain attributes that the initialization set, such as a scale or a table that is no buffer."""
+    for source, target in zip(initialized.modules(), result.modules(), strict=False):
+        for key, item in vars(source).items():
+            is_table = type(item) is Tensor and item.untyped_storage().nbytes() > 0 and key not in target._buffers
+            if (is_table or type(item) in (bool, int, float, str)) and key != "_is_hf_initialized":
+                vars(target)[key] = item

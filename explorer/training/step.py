@@ -1,0 +1,197 @@
+"""A program as one node of autograd."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
+
+from explorer.errors import ExplorerError
+from explorer.graph import Node
+from explorer.graph.calls import from_bytes, is_random
+from explorer.graph.dtypes import torch_dtype
+from explorer.plan.plan import Plan
+from explorer.runtime.communication import Communication
+from explorer.runtime.executor import Executor
+from explorer.schedule.program import Compute, Convert, Store
+from explorer.sharding.layout import Layout, shape_of
+from explorer.training.dtensors import as_dtensor
+from explorer.training.ranks import Ranks
+
+
+class Step:
+    """Takes this rank's parts of the parameters, buffers and inputs, and gives its parts of the results, by name.
+
+    `layouts` has the layout of each of those. Calls are independent, so several forwards may precede a backward.
+    """
+
+    def __init__(self, plan: Plan, ranks: Ranks, communication: Communication | None = None) -> None:
+        self.plan, self.ranks, graph, program = plan, ranks, plan.graph, plan.program
+        self.executor = Executor(plan, ranks.device, communication=communication)
+        self.is_random = any(map(is_random, graph.nodes))
+        self.sources = {graph.nodes[node].name: graph.nodes[node] for node in program.sources}
+        self.given = [node for node in self.sources.values() if node.op in ("parameter", "buffer", "input")]
+        self.stored = {graph.nodes[i.node].name: i.buffer for i in program.forward if isinstance(i, Store)}
+        self.results = [node for node in graph.nodes if node.op in ("loss", "output")]
+        self.updates = {graph.nodes[n.args["target"]].name: n for n in graph.nodes if n.op == "buffer_update"}
+        self.trained = {node.args["target"] for node in graph.nodes if node.op == "gradient"}
+        self.layouts: dict[str, Layout] = {name: plan.layout(node.id) for name, node in self.sources.items()}
+        self.layouts |= {name: program.buffers[buffer].layout for name, buffer in self.stored.items()}
+        self.constants = {
+            program.sources[node.id]: from_bytes(graph.constants[node.id], node.shape, torch_dtype(node.dtype)).to(
+                ranks.device
+            )
+            for node in self.sources.values()
+            if node.op == "constant"
+        }
+        self._read_later: set[int] = set()
+        for step in program.backward:
+            if isinstance(step, Convert):
+                self._read_later.update(convert.source for convert in step.parts)
+            elif isinstance(step, Compute):
+                self._read_later.update(step.inputs)
+
+    def __call__(self, tensors: Mapping[str, Tensor], seed: int = 0) -> dict[str, Tensor]:
+        given = [t if node.id in self.trained else _plain(t) for node in self.given for t in [tensors[node.name]]]
+        parts = _Function.apply(self, seed, *given) if self.trained else self.forward(given, seed)[0]
+        return {node.name: part for node, part in zip(self.results, parts, strict=True)}
+
+    @contextmanager
+    def _running(self, slots: dict[int, Tensor], seed: int) -> Iterator[Executor]:
+        executor = self.executor
+        executor.slots, executor.micro_steps = slots, seed
+        try:
+            with torch.no_grad():
+                yield executor
+        finally:
+            executor.slots, executor.results, executor.gradients = {}, {}, {}
+
+    def forward(self, given: list[Tensor], seed: int) -> tuple[list[Tensor], dict[int, Tensor]]:
+        """The results, and what the backward needs."""
+        program, slots = self.plan.program, dict(self.constants)
+        for node, tensor in zip(self.given, given, strict=True):  # the backward reads a buffer's old value
+            slots[program.sources[node.id]] = tensor.clone() if node.name in self.updates else _plain(tensor)
+        with self._running(slots, seed) as executor:
+            executor.run(program.forward)
+            for node, tensor in zip(self.given, given, strict=True):
+                if node.name in self.updates:
+                    tensor.copy_(executor.results[self.updates[node.name].id])
+            return [self._released(node, executor.results[node.id], slots) for node in self.results], slots
+
+    def _released(self, sink: Node, result: Tensor, slots: dict[int, Tensor]) -> Tensor:
+        """A result that the user may overwrite."""
+        own, memory = self.stored[sink.name], result.untyped_storage().data_ptr()
+        sharers = [buffer for buffer, tensor in slots.items() if tensor.untyped_storage().data_ptr() == memory]
+        private = self._read_later.isdisjoint(sharers) and set(self.plan.program.sources.values()).isdisjoint(sharers)
+        return result.detach() if private and own in slots else result.clone()
+
+    def backward(
+        self, slots: dict[int, Tensor], seed: int, grads: tuple[Tensor | None, ...], sums: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Each source's gradient, by node. Those in `sums` are added to the tensor there, and left out."""
+        for node, grad in zip(self.results, grads, strict=True):
+            if start := self.sources.get(f"{node.name}.gradient"):
+                layout = self.layouts[start.name]
+                if grad is None:
+                    shape = shape_of(self.ranks.box(layout, node.shape))
+                    grad = torch.zeros(shape, dtype=torch_dtype(start.dtype), device=self.ranks.device)
+                else:
+                    grad = self.ranks.convert(grad, self.layouts[node.name], layout, node.shape)
+                slots[self.plan.program.sources[start.id]] = grad
+            elif grad is not None:
+                raise ExplorerError(
+                    f"a gradient reached {node.name[1:]}, but the plan's backward starts only from the loss. "
+                    "Capture with a loss_fn that has all of your terms, or detach that output."
+                )
+        foreign = {slots[buffer].untyped_storage().data_ptr() for buffer in self.plan.program.sources.values()}
+        with self._running(slots, seed) as executor:
+            executor.gradients = dict(sums)
+            executor.run(self.plan.program.backward)
+            return _separate({node: grad for node, grad in executor.gradients.items() if node not in sums}, foreign)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _separate(gradients: dict[int, Tensor], foreign: set[int]) -> dict[int, Tensor]:
+    """Two weights may have the same gradient, and clipping must not scale it twice."""
+    end = 0
+    for node, grad in sorted(gradients.items(), key=lambda item: item[1].data_ptr()):
+        if not grad.is_contiguous() or grad.data_ptr() < end or grad.untyped_storage().data_ptr() in foreign:
+            gradients[node] = grad.clone(memory_format=torch.contiguous_format)
+        else:
+            end = grad.data_ptr() + grad.nbytes
+    return gradients
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, seed: int, *given: Tensor) -> tuple[Tensor, ...]:
+        results, ctx.slots = step.forward(list(given), seed)
+        ctx.step, ctx.seed = step, seed
+        ctx.set_materialize_grads(False)
+        # So that autograd notices a weight or an input that changes before the backward.
+        ctx.save_for_backward(
+            *(
+                t if node.op != "buffer" and not t.is_inference() else None
+                for node, t in zip(step.given, given, strict=True)
+            )
+        )
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        step, slots, ctx.slots = ctx.step, ctx.slots, None
+        if slots is None:
+            raise ExplorerError(
+                "the backward has already run, and it frees what the forward saved, even with retain_graph=True. "
+                "Add the losses up and call backward() once, or call the model again."
+            )
+        triples = zip(step.given, ctx.saved_tensors, ctx.next_functions, strict=True)
+        sums = {node.id: _plain(tensor.grad) for node, tensor, edge in triples if _accumulates(tensor, edge[0])}
+        found = step.backward(slots, ctx.seed, grads, sums)
+        results: list[Tensor | None] = []
+        for node in step.given:
+            grad = found.pop(node.id, None)
+            if grad is not None and node.op == "parameter":
+                grad = as_dtensor(grad, step.layouts[node.name], node.shape, step.ranks.mesh)
+            results.append(grad)
+        return None, None, *results
+
+
+def _accumulates(tensor: Any, receiver: Any) -> bool:
+    """Whether autograd would do nothing with this gradient but add it to `.grad`.
+
+    Then the program adds it as soon as it is ready, and never holds two sets of gradients.
+    """
+    if receiver is None or not isinstance(tensor, DTensor) or not isinstance(tensor.grad, DTensor):
+        return False
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.grad.placements != tensor.placements:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(receiver)  # type: ignore[attr-defined]
+    except RuntimeError:  # under torch.autograd.grad
+        return False
+
+
+class Converted(torch.autograd.Function):
+    """`Ranks.convert`, with a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, ranks: Ranks, source: Layout, target: Layout, shape: tuple[int, ...]) -> Tensor:
+        ctx.ranks, ctx.back = ranks, (target, source, shape)
+        return ranks.convert(part, source, target, shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return ctx.ranks.convert(grad, *ctx.back), None, None, None, None
+
+
+def converted(part: Tensor, ranks: Ranks, source: Layout, target: Layout, shape: tuple[int, ...]) -> Tensor:
+    return part if source == target else Converted.apply(part, ranks, source, target, shape)
