@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 import explorer
 from explorer import ExplorerError
-from tests.helpers import Step, h100s, random_plan, tight_plan
+from tests.helpers import h100s, random_plan, tight_plan
 from tests.training import (
     assert_close,
     assert_same_gradients,
@@ -121,8 +121,13 @@ def classifier(dropout=0.0, activation=nn.ReLU, width=12):
     return nn.Sequential(*layers)
 
 
-def with_loss(**options):
-    return Step(lambda m, x, y, scale=1.0: scale * F.cross_entropy(m.net(x), y), net=classifier(**options))
+class WithLoss(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.net = classifier(**options)
+
+    def forward(self, x, y, scale=1.0):
+        return scale * F.cross_entropy(self.net(x), y)
 
 
 def samples(rows=8):
@@ -137,8 +142,8 @@ def a_loss_outside_the_model(plan):
     model = explorer.parallelize(reference, plan)
     for rows in (8, 7):
         x, y = samples(rows)
-        (own,), _ = model.shard_batch(x[:, :1] * 0 + y[:, None])
-        for labels in (y, own[:, 0].long()):  # the global labels, or this rank's
+        (_, own), _ = model.shard_batch(x, y)
+        for labels in (y, own):  # the global labels, or this rank's
             assert_same_step(model, reference, lambda m: F.cross_entropy(call(m, x), labels if m is model else y))  # noqa: B023
     losses = [
         lambda out: out.square().mean() + out.flatten().logsumexp(0),
@@ -155,7 +160,7 @@ def a_loss_outside_the_model(plan):
 
 
 def autograd_as_usual(plan):
-    reference = with_loss()
+    reference = WithLoss()
     model = explorer.parallelize(reference, plan, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")))
     x, y = samples()
     share = x.chunk(model.data_size)[model.data_rank]
@@ -177,7 +182,7 @@ def autograd_as_usual(plan):
 
 
 def dropout_follows_the_seed(plan):
-    model = explorer.parallelize(with_loss(dropout=0.5), plan)
+    model = explorer.parallelize(WithLoss(dropout=0.5), plan)
 
     def losses(seed):
         torch.manual_seed(seed)
@@ -192,7 +197,7 @@ def dropout_follows_the_seed(plan):
 
 def errors_reach_every_rank(plan, for_two):
     rank, (x, y) = dist.get_rank(), samples()
-    model = explorer.parallelize(with_loss(), plan)
+    model = explorer.parallelize(WithLoss(), plan)
     (own_x, own_y), _ = model.shard_batch(x, y)
     calls = {
         r"'x' has the shape \[32, 6\] over all ranks, larger than the captured \[8, 6\]": lambda: model(x, y),
@@ -206,15 +211,15 @@ def errors_reach_every_rank(plan, for_two):
         "the batch is empty": lambda: model(own_x[:0], own_y[:0]),
         "disagree on train": lambda: model.train(rank != 3)(own_x, own_y),
         r"net.0.weight has the shape \[10, 6\], and \[12, 6\] in the plan": lambda: explorer.parallelize(
-            with_loss(width=10 if rank == 1 else 12), plan
+            WithLoss(width=10 if rank == 1 else 12), plan
         ),
         "it runs net.2:gelu.*and the plan net.2:relu": lambda: call(
-            explorer.parallelize(with_loss(activation=nn.GELU), plan), x, y
+            explorer.parallelize(WithLoss(activation=nn.GELU), plan), x, y
         ),
-        "is frozen, but trains in the plan": lambda: explorer.parallelize(with_loss().requires_grad_(False), plan),
-        "the plan is for 2 ranks.*the world size is 4": lambda: explorer.parallelize(with_loss(), for_two),
-        "disagree on the plan": lambda: explorer.parallelize(with_loss(), for_two if rank else plan),
-        r"the mesh is \(4,\)": lambda: explorer.parallelize(with_loss(), plan, mesh=init_device_mesh("cpu", (4,))),
+        "is frozen, but trains in the plan": lambda: explorer.parallelize(WithLoss().requires_grad_(False), plan),
+        "the plan is for 2 ranks.*the world size is 4": lambda: explorer.parallelize(WithLoss(), for_two),
+        "disagree on the plan": lambda: explorer.parallelize(WithLoss(), for_two if rank else plan),
+        r"the mesh is \(4,\)": lambda: explorer.parallelize(WithLoss(), plan, mesh=init_device_mesh("cpu", (4,))),
         "already parallelized": lambda: explorer.parallelize(model, plan),
         "can't be pickled or copied": lambda: copy.deepcopy(model),
     }
@@ -222,23 +227,23 @@ def errors_reach_every_rank(plan, for_two):
         with pytest.raises(ExplorerError, match=message):
             attempt()
     torch.backends.cuda.matmul.fp32_precision = "tf32"
-    for attempt in (lambda: model.train()(own_x, own_y), lambda: explorer.parallelize(with_loss(), plan)):
+    for attempt in (lambda: model.train()(own_x, own_y), lambda: explorer.parallelize(WithLoss(), plan)):
         with pytest.raises(ExplorerError, match="tf32=False, but torch has tf32 turned on"):
             attempt()
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    assert_same_step(model, with_loss(), lambda m: call(m, x, y))  # and nothing was lost
+    assert_same_step(model, WithLoss(), lambda m: call(m, x, y))  # and nothing was lost
 
 
 def ranks_seeded_apart_train_one_model(plan):
-    model = with_loss()
+    model = WithLoss()
     with torch.no_grad():
         model.net[0].weight += dist.get_rank()
-    assert_same_state(explorer.parallelize(model, plan), with_loss())
+    assert_same_state(explorer.parallelize(model, plan), WithLoss())
 
 
 def test_outputs_autograd_dropout_and_errors(tmp_path):
     x, y = samples()
-    graph = explorer.capture(with_loss(), (x, y))
+    graph = explorer.capture(WithLoss(), (x, y))
     fsdp = from_file(explorer.solve(graph, CLUSTER, recipe="fsdp"), tmp_path)
     outside = explorer.capture(classifier(), x, loss_fn=lambda out: F.cross_entropy(out, y))
     check_on(
@@ -247,7 +252,7 @@ def test_outputs_autograd_dropout_and_errors(tmp_path):
         partial(autograd_as_usual, fsdp),
         partial(
             dropout_follows_the_seed,
-            explorer.solve(explorer.capture(with_loss(dropout=0.5), (x, y)), CLUSTER, recipe="hsdp"),
+            explorer.solve(explorer.capture(WithLoss(dropout=0.5), (x, y)), CLUSTER, recipe="hsdp"),
         ),
         partial(errors_reach_every_rank, fsdp, explorer.solve(graph, h100s(2))),
         partial(ranks_seeded_apart_train_one_model, fsdp),

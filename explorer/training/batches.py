@@ -54,11 +54,23 @@ class Batches:
         rank = len(self.captured[name].shape)
         return Layout(tuple(self.axes if dim == self.dims[name] else () for dim in range(rank)), (1,) * rank)
 
-    def cut(self, name: str, whole: Tensor) -> Tensor:
-        self.check_known(name, whole.ndim)
-        return whole[self.layout(name).box(tuple(whole.shape), self.mesh, self.coordinates)] if whole.ndim else whole
+    def cut(self, model: nn.Module, args: Any, kwargs: Any) -> Arguments:
+        """A tensor that is no input, such as the labels of a loss outside the model, is cut if it has a row for each
+        sample."""
+        tensors: dict[str, Tensor] = {}
+        self.map(tensors.setdefault, model, args, kwargs)
+        sizes = [rows for rows in self.rows(tensors) if rows] or [len(x) for x in tensors.values() if x.ndim]
 
-    def check_known(self, name: str, rank: int) -> None:
+        def share(name: str, whole: Tensor) -> Tensor:
+            dim = self.dims.get(name, 0 if whole.shape[:1] == tuple(sizes[:1]) else None)
+            if dim is None or dim >= whole.ndim:
+                return whole
+            (rows,) = Layout((self.axes,), (1,)).box((whole.shape[dim],), self.mesh, self.coordinates)
+            return whole.narrow(dim, rows.start, rows.stop - rows.start)
+
+        return self.map(share, model, args, kwargs)
+
+    def _check_known(self, name: str, rank: int) -> None:
         if name not in self.captured:
             raise ExplorerError(
                 f"the input {name!r} was not captured; the plan's inputs are {', '.join(map(repr, self.captured))}. "
@@ -90,7 +102,7 @@ class Batches:
         """The global shapes, from every rank's `rows`. Given equal outlines, it raises on all ranks or on none."""
         shapes, totals = {}, {}
         for name, tensor in tensors.items():
-            self.check_known(name, tensor.ndim)
+            self._check_known(name, tensor.ndim)
             node, shape = self.captured[name], list(tensor.shape)
             if hasattr(tensor, "device_mesh") or tensor.is_meta:
                 raise ExplorerError(

@@ -54,7 +54,7 @@ class Parallelized(nn.Module):
 
     def shard_batch(self, /, *args: Any, **kwargs: Any) -> Arguments:
         """This rank's share of a global batch, as `(args, kwargs)`."""
-        return self._explorer.batches.map(self._explorer.batches.cut, self, args, kwargs)
+        return self._explorer.batches.cut(self, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ExplorerError(
