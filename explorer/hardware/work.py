@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from explorer.graph import Node, ops
+from explorer.graph import Node, bands, ops
 from explorer.graph.dtypes import itemsize
 
 Shapes = Sequence[tuple[int, ...]]
@@ -98,7 +98,7 @@ def _matmul_flops(node: Node, inputs: Shapes, dims: tuple[int, ...]) -> int:
 def _attention(node: Node, inputs: Shapes, nbytes: int) -> Work:
     query, key, value = (inputs[node.args[name].index] for name in ("query", "key", "value"))
     rows, columns = query[2], key[2]
-    pairs = rows * columns
+    pairs = bands.pairs(band, rows, columns) if (band := node.args.get("band")) else rows * columns
     if node.args["is_causal"]:
         side = min(rows, columns)
         pairs = side * (side + 1) // 2 + (rows - side) * columns
