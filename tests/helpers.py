@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import math
 import os
-from functools import partial
+from functools import lru_cache, partial
 
 import pytest
 import torch
@@ -122,11 +122,20 @@ def plan_of(graph, cluster, windows, decisions, settings=StepSettings(), budget=
     )
 
 
-def random_plan(graph, cluster, rng, **settings):
-    """Any strategy for each node, any recomputation, and any copies kept."""
-    space = space_of(graph, cluster, {}, None, "auto", True)
+@lru_cache(maxsize=2)
+def _every_choice(graph, cluster):
+    return space_of(graph, cluster, {}, None, "auto", True)
+
+
+def random_decisions(graph, cluster, rng):
+    """The windows, with any strategy for each node, any recomputation, and any copies kept."""
+    space = _every_choice(graph, cluster)
     chosen = {node: s for options in space.options for node, s in rng.choice(options).strategies.items()}
     strategies = [chosen[twin] for twin in space.grouping.twin]
     recomputed = {node for node in space.recompute if rng.random() < 0.5}
-    kept = {(value, window) for value in graph.producer for window in space.keep_weights if rng.random() < 0.5}
-    return plan_of(graph, cluster, space.windows, Decisions(strategies, recomputed, kept), StepSettings(**settings))
+    kept = {(value, window) for value in graph.producer for window in range(len(space.windows)) if rng.random() < 0.5}
+    return space.windows, Decisions(strategies, recomputed, kept)
+
+
+def random_plan(graph, cluster, rng, **settings):
+    return plan_of(graph, cluster, *random_decisions(graph, cluster, rng), StepSettings(**settings))

@@ -1,6 +1,6 @@
 """Which conversions gain from a bucket, and how large a bucket grows. The MILP and the pass both ask here."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from explorer.schedule.pricing import Pricer
@@ -22,8 +22,22 @@ class Sizes(NamedTuple):
     full: int
 
 
+class Overhead(NamedTuple):
+    """A bucket's latency, which a window pays once for all of its conversions with the same `key`."""
+
+    key: Hashable
+    link: str
+    time: float
+
+
 def worth(tasks: Iterable[Task]) -> float:
     return sum(task.time * (_LINK_WORTH if task.link else 1) for task in tasks)
+
+
+def flat_bytes(part: Sequence[Task | Overhead]) -> int:
+    """What a conversion takes of its bucket's flat buffer, given its tasks from `Sizing.shared`."""
+    in_bucket = any(isinstance(task, Overhead) for task in part)
+    return max(task.nbytes for task in part if isinstance(task, Task)) if in_bucket else 0
 
 
 class Sizing:
@@ -43,12 +57,22 @@ class Sizing:
                     self._sizes[tasks] = sizes
         return self._sizes[tasks]
 
-    def shared(self, tasks: tuple[Task, ...], in_window: float, in_all: float) -> tuple[Task, ...]:
-        """A conversion's part of its bucket's tasks, if its window and the graph have so many times its bytes."""
+    def shared(self, tasks: tuple[Task, ...], in_window: float, in_all: float) -> tuple[Task | Overhead, ...]:
+        """A conversion's part of its bucket, if its window and the graph have so many times its bytes."""
         if not (sizes := self.of(tasks)):
             return tasks
         times = min(max(in_window, min(sizes.tiny / sizes.own, in_all)), sizes.full / sizes.own)
-        return min(tasks, self._part(tasks, times), key=worth)
+        if worth(part := self._part(tasks, times)) >= worth(tasks):
+            return tasks
+        bucket, result = tuple((task.kind, task.axes) for task in tasks if task.link), list[Task | Overhead]()
+        for task in part:
+            fixed = 0.0
+            if task.link:  # where the line through the times of this bucket and of half of it meets zero bytes
+                half = self.pricer.collective(task.kind, int(task.nbytes * times / 2), task.axes).time
+                fixed = min(max(2 * half - task.time * times, 0.0), task.time * times)
+                result.append(Overhead((bucket, task.kind, task.axes), task.link, fixed * min(in_window / times, 1)))
+            result.append(task._replace(time=task.time - fixed / max(times, in_window)))
+        return tuple(result)
 
     def _part(self, tasks: tuple[Task, ...], times: float) -> tuple[Task, ...]:
         """Of a bucket that is `times` as large, with one more copy, through its flat buffer."""

@@ -13,6 +13,8 @@ from explorer.schedule.program import Convert, Task
 from explorer.schedule.track import Track
 from explorer.sharding.layout import ranks
 
+_ROUNDS = 6
+
 
 def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
     """One conversion for several with the same key. They are copied into one flat buffer, and a gather copies out."""
@@ -56,20 +58,25 @@ def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
 
 
 def with_buckets(track: Track) -> Track:
-    """Bucket the small collectives of each window, and the tiny ones of several, where that saves time and fits the budget."""
+    """Bucket the small collectives of a window, and the tiny ones of several, where that pays and fits the budget."""
     buckets = _buckets(track)
-    if not buckets:
-        return track
-    result = Track(_merged(track, buckets), track.budget)
-    if result.peak <= track.budget:
-        return result
-    # Undo those that are open where memory is over. The instructions that stay put show where that is.
-    place = {id(item): position for position, item in enumerate(track.items)}
-    place |= {id(bucket): positions[0] for positions, bucket in buckets}
-    over = np.array([place[id(result.items[index])] for index in np.flatnonzero(result.memory > track.budget)])
-    buckets = [(ps, bucket) for ps, bucket in buckets if not ((ps[0] <= over) & (over <= ps[-1] + 1)).any()]
-    result = Track(_merged(track, buckets), track.budget)
-    return result if result.peak <= track.budget else track
+    place = {id(item): position for position, item in enumerate(track.items)} if buckets else {}
+    place |= {id(bucket): positions[0 if track.is_gather(bucket) else -1] for positions, bucket in buckets}
+    for _ in range(_ROUNDS):
+        if not buckets:
+            break
+        if (result := Track(_merged(track, buckets), track.budget)).peak <= track.budget:
+            return result
+        # Wherever memory is over, undo the largest bucket that is open there.
+        over = np.array([place[id(result.items[index])] for index in np.flatnonzero(result.memory > track.budget)])
+        kept = []
+        for positions, bucket in sorted(buckets, key=lambda pair: -max(task.nbytes for task in pair[1].tasks)):
+            if (inside := (positions[0] <= over) & (over <= positions[-1] + 1)).any():
+                over = over[~inside]
+            else:
+                kept.append((positions, bucket))
+        buckets = kept
+    return track
 
 
 def _buckets(track: Track) -> list[tuple[list[int], Convert]]:

@@ -46,6 +46,9 @@ class Track:
         np.add.at(changes, np.maximum(np.fromiter(self.made.values(), dtype=np.int64), 0), sizes)
         np.subtract.at(changes, [self.last[buffer] + 1 for buffer in self.made], sizes)
         self.memory += changes.cumsum()[:end] + draft.optimizer_bytes + draft.accumulator_bytes
+        for position in self.collectives:  # what starts among its stores starts before its wait
+            stores = self.stores_after(position)
+            self.memory[stores.start : stores.stop] = self.memory[position]
 
     @property
     def peak(self) -> int:
@@ -92,10 +95,10 @@ class Track:
 
     def end_late(self, position: int, gap: int) -> int:
         """Hold what a conversion uses up to `gap`, or up to the last gap before it that the budget allows."""
-        convert, first = self.collectives[position], position + 1
+        convert, first = self.collectives[position], self.stores_after(position).stop
         extra = np.full(max(gap - first, 0), convert.scratch, dtype=np.int64)
         for buffer in {self.owner(b) for part in convert.parts for b in (part.source, part.target)}:
-            extra[self.last[buffer] - position :] += self.draft.buffers[buffer].nbytes
+            extra[max(self.last[buffer] + 1 - first, 0) :] += self.draft.buffers[buffer].nbytes
         np.maximum(extra, 0, out=extra)
         if (over := np.flatnonzero((extra > 0) & (self.memory[first:gap] + extra > self.budget))).size:
             gap = first + int(over[0])
@@ -106,7 +109,7 @@ class Track:
         """Whether a later wait takes no memory."""
         convert = self.collectives[position]
         held = {self.owner(b) for part in convert.parts for b in (part.source, part.target)}
-        dying = (self.draft.buffers[b].nbytes for b in held if self.last[b] <= self.stores_after(position).stop - 1)
+        dying = (self.draft.buffers[b].nbytes for b in held if self.last[b] < self.stores_after(position).stop)
         return convert.scratch + sum(dying) <= 0
 
     def rearranged(self, instead: Mapping[int, Section]) -> Draft:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from explorer.graph import Node, Value, ops
-from explorer.schedule.bucket_sizes import Sizing
+from explorer.schedule.bucket_sizes import Overhead, Sizing, flat_bytes
 from explorer.schedule.lowering import Decisions
 from explorer.schedule.pricing import Conversion, Pricer
+from explorer.schedule.program import Task
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
 from explorer.solver.ledger import Busy, Ledger
@@ -194,21 +195,13 @@ class Formulation:
 
             repeats = self.space.segments[mirror - 1].count if mirror and is_weight else 1
 
-            key = (
-                "supply",
-                self._place(value),
-                tuple(edges),
-                tuple(runs for _, runs in uses),
-                forward,
-                must_keep,
-                repeats,
-            )
-            found = self._once(
-                key,
-                lambda: supply(
-                    self.model, uses, cache(partial(self._price, value)), is_weight, forward, must_keep, repeats
-                ),
-            )
+            def make() -> Supply:
+                in_bucket = partial(self._in_bucket, value) if is_weight else None
+                price = cache(partial(self._price, value))
+                return supply(self.model, uses, price, in_bucket, forward, must_keep, repeats)
+
+            key = (self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, must_keep, repeats)
+            found = self._once(("supply", key), make)
             self._supplies[value.id, window] = found
         return self._supplies[value.id, window]
 
@@ -216,7 +209,7 @@ class Formulation:
         dies = bool(pair[0].partial) and self.pricer.has_one_reader(value)
         how = self.pricer.use(value, *pair, overwrites=dies)
         assert how is not None
-        return self._in_bucket(how, value) if self.pricer.is_weight(value) else how
+        return how
 
     def _last_read(self, use: Use, window: int) -> int:
         """What a view reads lives as long as the view does."""
@@ -270,16 +263,16 @@ class Formulation:
 
         def make() -> tuple[Busy, Busy, Expr, Expr]:
             priced = [(how, pair, share) for pair, share in cases.items() if (how := self.pricer.gradient(node, *pair))]
-            later = [(self._in_bucket(how, weight), pair, share) for how, pair, share in priced if how.communicates]
+            later = [(how, self._in_bucket(weight, how), pair, s) for how, pair, s in priced if how.communicates]
             return (
                 Busy.of((how.tasks, share) for how, _, share in priced if not how.communicates),
-                Busy.of((how.tasks, share) for how, _, share in later),
+                Busy.of((tasks, share) for _, tasks, _, share in later),
                 weighted((how.nbytes + how.scratch, share) for how, _, share in priced),
-                weighted(
-                    (self.pricer.nbytes(value, pair[0]) + how.scratch + accumulated * how.nbytes, share)
-                    for how, pair, share in later
-                ),
+                weighted((held(how, tasks, pair[0]), share) for how, tasks, pair, share in later),
             )
+
+        def held(how: Conversion, tasks: Sequence[Task | Overhead], layout: Layout) -> int:
+            return self.pricer.nbytes(value, layout) + (flat_bytes(tasks) or how.scratch) + accumulated * how.nbytes
 
         blocking, background, at_once, in_flight = self._once(("gradient", id(cases), self._twin[node.id]), make)
         ledger.blocking[window][blocking] += 1
@@ -293,11 +286,9 @@ class Formulation:
         """Vectors and matrices are mostly laid out differently, and so fill different buckets."""
         return [(window, len(weight.shape) > 1) for window in (min(self._uses[weight.id], default=0), None)]
 
-    def _in_bucket(self, how: Conversion, weight: Value) -> Conversion:
-        if not how.communicates:
-            return how
+    def _in_bucket(self, weight: Value, how: Conversion) -> Sequence[Task | Overhead]:
         times = (self._company[key] / max(weight.numel, 1) for key in self._companies(weight))
-        return how._replace(tasks=self._sizing.shared(how.tasks, *times))
+        return self._sizing.shared(how.tasks, *times)
 
     def _add_copies(self, value: Value, window: int) -> None:
         found, ledger = self._supply(value, window), self.ledger

@@ -1,30 +1,56 @@
 """Time by window and memory by program point, as linear expressions."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from explorer.schedule.bucket_sizes import Overhead
 from explorer.schedule.program import Task
 from explorer.schedule.windows import Window
 from explorer.solver.linear import ZERO, Expr, Model, total, weighted
 
+_LINKS = ("", "node", "network")
 
-class Busy(NamedTuple):
-    """Time on the GPU itself, on the links inside a node, and on the network."""
 
-    gpu: Expr
-    node: Expr
-    network: Expr
+@dataclass(frozen=True, eq=False)
+class Busy:
+    """`times` are on the GPU itself, on the links inside a node, and on the network. Each overhead has its share."""
+
+    times: tuple[Expr, ...]
+    overheads: tuple[tuple[Overhead, Expr], ...]
 
     @classmethod
-    def of(cls, cases: Iterable[tuple[Sequence[Task], Expr]]) -> "Busy":
-        tasks = [(task, share) for found, share in cases for task in found]
+    def of(cls, cases: Iterable[tuple[Sequence[Task | Overhead], Expr]]) -> "Busy":
+        tasks: list[tuple[Task, Expr]] = []
+        shares: dict[Hashable, list[tuple[Overhead, Expr]]] = defaultdict(list)
+        for found, share in cases:
+            for task in found:
+                shares[task.key].append((task, share)) if isinstance(task, Overhead) else tasks.append((task, share))
         return cls(
-            *(weighted((t.time, share) for t, share in tasks if t.link == link) for link in ("", "node", "network"))
+            tuple(weighted((task.time, share) for task, share in tasks if task.link == link) for link in _LINKS),
+            tuple((_largest(found), total(share for _, share in found)) for found in shares.values()),
         )
+
+
+def _largest(overheads: Iterable[tuple[Overhead, Expr]]) -> Overhead:
+    return max((overhead for overhead, _ in overheads), key=lambda overhead: overhead.time)
+
+
+def _times(stream: Counter[Busy], model: Model, unit: float) -> list[Expr]:
+    """A stream's time on each of `_LINKS`."""
+    parts = [[(count / unit, busy.times[i]) for busy, count in stream.items()] for i in range(len(_LINKS))]
+    buckets: dict[Hashable, list[tuple[Overhead, Expr]]] = defaultdict(list)
+    for busy in stream:
+        for overhead, share in busy.overheads:
+            buckets[overhead.key].append((overhead, share))
+    for found in buckets.values():
+        overhead = _largest(found)
+        parts[_LINKS.index(overhead.link)].append((overhead.time / unit, model.any_of(share for _, share in found)))
+    return [weighted(part) for part in parts]
 
 
 class Ledger:
@@ -59,15 +85,10 @@ class Ledger:
             alike.setdefault(tuple(frozenset(stream.items()) for stream in streams), []).append(index)
         times, sums, kinds = [], [], [0] * len(self.blocking)
         for windows in alike.values():
-            front, back = (
-                Busy(
-                    *(weighted((count / unit, busy[i]) for busy, count in stream[windows[0]].items()) for i in range(3))
-                )
-                for stream in (self.blocking, self.background)
-            )
-            time = total([*front, back.gpu])
-            if (hidden := back.node + back.network) is not ZERO:
-                bounds = [time + slowdown * hidden, back.gpu + hidden]
+            front, back = (_times(stream[windows[0]], model, unit) for stream in (self.blocking, self.background))
+            time = total([*front, back[0]])
+            if (hidden := back[1] + back[2]) is not ZERO:
+                bounds = [time + slowdown * hidden, back[0] + hidden]
                 bounds += [
                     mine + other for mine, other in zip(front[1:], back[1:], strict=True) if ZERO not in (mine, other)
                 ]

@@ -1,9 +1,11 @@
 """The variables that get one value to its users in one window: which conversions run, and which are kept."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from explorer.schedule.bucket_sizes import Overhead, flat_bytes
 from explorer.schedule.pricing import Conversion
+from explorer.schedule.program import Task
 from explorer.sharding.layout import Layout
 from explorer.solver.ledger import Busy
 from explorer.solver.linear import ONE, ZERO, Expr, Model, total, weighted
@@ -40,15 +42,16 @@ def supply(
     model: Model,
     uses: list[tuple[Cases, Expr]],
     price: Callable[[Pair], Conversion],
-    is_weight: bool,
+    in_bucket: Callable[[Conversion], Sequence[Task | Overhead]] | None,
     forward: Supply | None,
     must_keep: bool | None,
     repeats: int,
 ) -> Supply:
     """`uses` has each edge's cases, and the share of blocks in which its user runs.
 
-    Keeping is chosen for a whole number of `repeats`.
+    Only a weight has `in_bucket`, and is converted in the background. It is kept in a whole number of `repeats`.
     """
+    is_weight = in_bucket is not None
     edges = [dict(zip(cases, model.times(list(cases.values()), runs), strict=True)) for cases, runs in uses]
     wanted: dict[Pair, Expr] = {}
     for pair in dict.fromkeys(pair for edge in edges for pair in edge):
@@ -79,6 +82,7 @@ def supply(
 
     hidden = {pair: share for pair, share in made.items() if is_weight and price(pair).communicates}
     blocking = {pair: share for pair, share in made.items() if pair not in hidden}
+    bucketed = [(in_bucket(price(pair)), share) for pair, share in hidden.items() if in_bucket]
 
     def size(cases: Cases) -> Expr:
         return weighted((price(pair).nbytes, share) for pair, share in cases.items())
@@ -86,18 +90,15 @@ def supply(
     def scratch(cases: Cases) -> Expr:
         return weighted((price(pair).scratch, share) for pair, share in cases.items())
 
-    def busy(cases: Cases) -> Busy:
-        return Busy.of((price(pair).tasks, share) for pair, share in cases.items())
-
     return Supply(
         needed,
         made,
         keep,
-        busy(blocking),
-        busy(hidden),
+        Busy.of((price(pair).tasks, share) for pair, share in blocking.items()),
+        Busy.of(bucketed),
         size(wanted),
         size(kept),
         scratch(made),
-        size(hidden) + scratch(hidden),
+        size(hidden) + scratch(hidden) + weighted((flat_bytes(tasks), share) for tasks, share in bucketed),
         size(hidden),
     )
