@@ -29,11 +29,11 @@ def twin(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Any:
             busy.remove(id(item))
 
     for module in model.modules():
-        # A module's own tables are never shared, even while they are empty.
-        attributes = {
-            k: copy.copy(v) if isinstance(v, dict | set) and k[0] == "_" else v for k, v in vars(module).items()
-        }
-        vars(made[id(module)]).update({key: rebound(item) for key, item in attributes.items()})
+        for item in vars(module).values():  # the two never share a module's own tables, even while they are empty
+            if isinstance(item, list | dict | set) and id(item) not in made:
+                new = rebound(item)
+                made[id(item)] = copy.copy(item) if new is item else new
+        vars(made[id(module)]).update({key: rebound(item) for key, item in vars(module).items()})
         made[id(module)]._compiled_call_impl = None
     return made[id(model)]
 

@@ -1,0 +1,118 @@
+"""What an export holds: the keys that its reader expects, a way to get each tensor, and the configs."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from explorer.errors import ExplorerError
+from explorer.runtime.checkpoint_files import ADAPTER, SINGLE
+from explorer.training import adapters
+from explorer.training.initialization import is_transformers
+from explorer.training.parallelize import Parallelized, one_device
+from explorer.training.twin import like, state_of, twin
+
+
+class Entry(NamedTuple):
+    """`get` gives the whole tensor. Every rank must call it."""
+
+    meta: Tensor
+    get: Callable[[], Tensor]
+
+
+@dataclass
+class Contents:
+    file: str
+    entries: dict[str, Entry]
+    configs: list[Callable[[Path], object]] = field(default_factory=list)
+
+
+class _Model:
+    """A parallelized model beside its twin on the meta device, which peft and transformers are free to take apart."""
+
+    def __init__(self, model: Parallelized) -> None:
+        self.live, self.calls = state_of(model), model._explorer
+        self.meta: Any = one_device(model)
+        self._held = state_of(self.meta)
+        self.names = {id(tensor): name for name, tensor in self._held.items()}
+
+    def whole(self, meta: Tensor) -> Tensor:
+        tensor: Any = self.live[name := self.names[id(meta)]].detach()
+        if name not in self.calls.layouts:
+            return tensor
+        return self.calls.ranks.whole(tensor.to_local(), self.calls.layouts[name], tuple(meta.shape))
+
+    def entries(self, state: dict[str, Any]) -> dict[str, Entry]:
+        return {key: Entry(x, partial(self.whole, x)) for key, x in state.items() if id(x) in self.names}
+
+    def merged(self, layer: Any, name: str) -> Tensor:
+        whole = twin(layer, lambda meta: like(meta, self.whole(meta).clone()))
+        for part in adapters.tuner_layers(whole).values():
+            if part.get_base_layer() is whole.get_base_layer():
+                part.merge()
+        return state_of(whole.get_base_layer())[name].detach()
+
+
+def trained_part(parallelized: Parallelized) -> Contents:
+    """The weights that train, and the buffers that a step updates."""
+    model, graph = _Model(parallelized), parallelized._explorer.plan.graph
+    updated = {graph.nodes[node.args["target"]].name for node in graph.nodes if node.op == "buffer_update"}
+    state = model.meta.state_dict(keep_vars=True)
+    trained = {key: x for key, x in state.items() if id(x) in model.names and (x.requires_grad or key in updated)}
+    if not adapters.is_peft(model.meta):
+        if not trained:
+            raise ExplorerError("no parameter of the model trains, so there is none to export. Drop trainable_only.")
+        return Contents("trainable.safetensors", model.entries(trained))
+
+    import peft
+
+    if len(active := model.meta.active_adapters) != 1:
+        raise ExplorerError(f"the adapters {active} are all active, and a folder holds one. Call set_adapter() first.")
+    saved = peft.get_peft_model_state_dict(model.meta, state, active[0], save_embedding_layers=False)
+    covered = set(map(id, saved.values()))
+    config = copy.deepcopy(model.meta.peft_config[active[0]])
+    config.inference_mode = True
+    others = {key: tensor for key, tensor in trained.items() if id(tensor) not in covered}
+    return Contents(ADAPTER, model.entries(saved | others), [lambda folder: config.save_pretrained(str(folder))])
+
+
+def whole_model(parallelized: Parallelized) -> Contents:
+    """With peft's adapters merged into the weights that they adapt."""
+    model = _Model(parallelized)
+    plain, layers = model.meta, {}
+    if adapters.is_peft(plain):
+        if plain.active_peft_config.is_prompt_learning:
+            raise ExplorerError("a learned prompt can't be merged into the model. Pass trainable_only=True.")
+        for layer in adapters.tuner_layers(plain).values():
+            layers.setdefault(id(layer.get_base_layer()), twin(layer, lambda meta: meta))
+        plain = plain.unload()
+    entries = model.entries(plain.state_dict(keep_vars=True))
+    adapted = set()
+    for path, module in plain.named_modules(remove_duplicate=False):
+        for name, meta in module.named_parameters() if id(module) in layers else ():
+            entries[f"{path}.{name}"] = Entry(meta, partial(model.merged, layers[id(module)], name))
+            adapted.add(f"{path}.{name}")
+    if not is_transformers(plain):
+        return Contents(SINGLE, entries)
+
+    config = copy.deepcopy(plain.config)
+    config.architectures = [type(plain).__name__]
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in plain.parameters():
+        sizes[parameter.dtype] += parameter.numel()
+    config.dtype = max(sizes, key=sizes.__getitem__)
+    tied = {key: source for key, source in plain.all_tied_weights_keys.items() if {key, source} <= entries.keys()}
+    if all(entries[a].meta is entries[b].meta and not {a, b} & adapted for a, b in tied.items()):
+        entries = {key: entry for key, entry in entries.items() if key not in tied}
+    else:  # an adapter has set them apart
+        config.tie_word_embeddings = False
+    configs = [config.save_pretrained]
+    if generation := getattr(plain, "generation_config", None):
+        configs.append(lambda folder: generation.to_json_file(folder / "generation_config.json"))
+    return Contents(SINGLE, entries, configs)

@@ -1,0 +1,111 @@
+"""`export`: a parallelized model's weights as ordinary safetensors."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from explorer.errors import ExplorerError
+from explorer.files import as_path
+from explorer.runtime.checkpoint_files import INDEX, SINGLE
+from explorer.training.contents import Contents, Entry, trained_part, whole_model
+from explorer.training.parallelize import Parallelized
+from explorer.training.ranks import Ranks
+from explorer.training.writing import Draft, header
+from explorer.units import parse_bytes
+
+_MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
+
+
+@torch.no_grad()
+def export(
+    model: nn.Module, path: str | os.PathLike[str], *, trainable_only: bool = False, max_shard_size: float | str = "5GB"
+) -> Path:
+    """Write a folder that transformers or peft loads, or one file if `path` ends in ".safetensors".
+
+    Every rank calls it, and the first one writes. Tensors are gathered one at a time. If it fails, it raises on every
+    rank and the old files stay as they were.
+
+    Args:
+        trainable_only: Only what trains: of a peft model, its adapter. Otherwise adapters are merged into the model.
+        max_shard_size: A larger model is split over several files, with an index.
+    """
+    if not isinstance(model := getattr(model, "_orig_mod", model), Parallelized):
+        raise ExplorerError("export() takes the model that parallelize() returned, and then a path.")
+    ranks = model._explorer.ranks
+    with ranks.together():
+        target, limit = as_path(path), parse_bytes("max_shard_size", max_shard_size)
+        contents = trained_part(model) if trainable_only else whole_model(model)
+        alone = target.suffix == ".safetensors" and not target.is_dir()
+        files = {target.name: contents.entries} if alone else _split(contents, limit)
+    sizes = [len(entries) for entries in files.values()]
+    ranks.require_same("how many tensors go in each file", sizes, "Pass the same options on every rank.")
+    is_model = contents.file == SINGLE and not alone
+
+    with ExitStack() as cleanup:
+        with _writing(ranks, target):
+            draft = None if ranks.rank else Draft(target.parent if alone else target)
+            if draft:
+                cleanup.callback(draft.discard)
+                if is_model and (target / "adapter_config.json").exists():
+                    raise ExplorerError(
+                        f"{target} holds an adapter, which transformers would apply on top of this model. "
+                        "Export to another folder."
+                    )
+        for file, entries in files.items():
+            # The widest dtypes go first, so that every tensor is aligned.
+            entries = dict(sorted(entries.items(), key=lambda item: -item[1].meta.itemsize))
+            with _writing(ranks, target):
+                if draft:
+                    draft.append(file, header({key: entry.meta for key, entry in entries.items()}))
+            for entry in entries.values():
+                tensor = entry.get()
+                with _writing(ranks, target):
+                    if draft:
+                        draft.append(file, tensor.to(entry.meta.dtype))
+                del tensor
+        with _writing(ranks, target):
+            if draft:
+                if len(files) > 1:
+                    draft.append(INDEX, _index(files))
+                for write in () if alone else contents.configs:
+                    write(draft.new)
+                draft.commit(filter(_MODEL_FILE.fullmatch, os.listdir(target)) if is_model else ())
+                draft.discard()  # before any rank goes on to read the folder
+    return target
+
+
+@contextmanager
+def _writing(ranks: Ranks, target: Path) -> Iterator[None]:
+    with ranks.together():
+        try:
+            yield
+        except OSError as error:
+            raise ExplorerError(
+                f"can't write {target}: {error.strerror or error}. The old files are as they were. "
+                "Choose a folder that can be written and has room."
+            ) from error
+
+
+def _split(contents: Contents, limit: int) -> dict[str, dict[str, Entry]]:
+    groups: list[dict[str, Entry]] = [{}]
+    size = 0
+    for key, entry in contents.entries.items():
+        if groups[-1] and size + entry.meta.nbytes > limit and contents.file == SINGLE:
+            groups, size = [*groups, {}], 0
+        groups[-1][key] = entry
+        size += entry.meta.nbytes
+    if len(groups) == 1:
+        return {contents.file: groups[0]}
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
+
+
+def _index(files: dict[str, dict[str, Entry]]) -> bytes:
+    total = sum(entry.meta.nbytes for entries in files.values() for entry in entries.values())
+    places = {key: file for file, entries in files.items() for key in entries}
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2).encode()
