@@ -1,160 +1,181 @@
-"""The report, the notebook display and the widget, in a real browser where that matters."""
+"""What the views say of a plan: its headline, its changes, its alternatives and its trace."""
 
-import os
-import shutil
-import socket
-import subprocess
+import itertools
+import json
 import sys
-import time
-from pathlib import Path
+from collections import defaultdict
 
-import nbclient
-import nbformat
 import pytest
 import torch
-import transformers
-from playwright.sync_api import expect, sync_playwright
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
+from explorer.plan import rates
+from explorer.plan.charges import charges
+from explorer.plan.outline import outline_of
+from explorer.plan.sentence import sentence
 from explorer.units import format_time
-from tests.helpers import Step, h100s, mlp_graph, needs
-
-NASTY = "</script><b id=injected>&amp;"
-DRAWN_BARS = ".barlayer .point path"
-
-
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    needs(chromium, "chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        yield browser.new_page(viewport={"width": 1280, "height": 2400})
+from explorer.views.call import solve_call
+from tests.helpers import Step, h100s, least_memory, mlp, mlp_graph, tight_plan
+from tests.view_models import BATCH, LENGTH, NASTY, nasty_plan, transformer
 
 
-def test_the_report_draws_offline_and_keeps_names_as_text(page, tmp_path):
-    model = Step(lambda m, x: m.parts[NASTY](x).sum(), parts=nn.ModuleDict({NASTY: nn.Linear(512, 512)}))
-    graph = explorer.capture(model, (torch.randn(64, 512),))
-    graph.name = NASTY
-    plan = explorer.solve(graph, explorer.Cluster("h100", {NASTY: 4}), recipe="fsdp", pins={"*bias": {NASTY: "R"}})
-    requests, problems = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.goto(url := plan.to_html(tmp_path / "report.html").as_uri())
-    expect(page.locator(".explorer-value").first).to_have_text(format_time(plan.step_time))
-    for figure in ("#timeline", "#runtime"):
-        expect(page.locator(f"{figure} {DRAWN_BARS}").first).to_be_attached()
-        assert NASTY in page.locator(figure).text_content()
-    assert page.locator("#injected").count() == 0 and NASTY in page.title()
-    page.fill("#search", "weight")
-    expect(page.locator("tbody tr:visible td:first-child")).to_have_text(
-        [f"parts.{NASTY}.weight", f"parts.{NASTY}.weight:gradient"]
-    )
-    assert (requests, problems) == ([url], [])
+@pytest.mark.parametrize(
+    ("recipe", "recompute", "expected"),
+    [
+        ("ddp", "none", "Data parallel over dp and tp, weights replicated."),
+        ("hsdp", "none", "Data parallel over dp and tp, weights sharded over tp."),
+        ("fsdp+tp", "none", "Data parallel over dp, tensor parallel over tp, weights sharded over dp."),
+        ("fsdp", "full", "weights sharded over dp and tp, attention and part of the MLPs recomputed in all 4 blocks"),
+    ],
+)
+def test_the_sentence_names_a_recipe(recipe, recompute, expected):
+    assert expected in sentence(explorer.solve(transformer(), h100s(2, 2), recipe=recipe, recompute=recompute))
 
 
-def test_the_headline_names_the_layout():
-    graph = mlp_graph(256, 512, 2048, 512)
-    sentences = {
-        recipe: repr(explorer.solve(graph, h100s(2, 2), recipe=recipe)).splitlines()[1]
-        for recipe in ("ddp", "hsdp", "fsdp+tp")
+def test_the_sentence_finds_the_mlps_without_their_names():
+    pins = {"*.e:matmul": {"tp": "S(2)"}, "*.f:matmul": {"tp": "P"}}
+    pins |= {glob: {"tp": "S(0)"} for glob in ("*.[abcd]:matmul", "last:matmul", "first:embedding")}
+    plan = explorer.solve(transformer(), h100s(2, 2), pins=pins)
+    assert "tensor parallel over tp in the MLPs," in sentence(plan)
+
+
+def test_the_headline_counts_tokens_and_flops_as_torch_does():
+    model, x = mlp(512, 2048, 512), torch.empty(4096, 512, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        model(x).backward()
+    plan = explorer.solve(mlp_graph(4096, 512, 2048, 512), h100s(2), tf32=True, grad_accum=3)
+    assert rates.mfu(plan) == pytest.approx(3 * counter.get_total_flops() / (2 * 494.5e12 * plan.step_time))
+    assert (rates.samples(plan), rates.tokens(plan)) == (3 * 4096, None)
+    text = repr(plan := explorer.solve(transformer(), h100s(2, 2), recipe="ddp"))
+    assert f"tokens a second, {BATCH * LENGTH:,} a step" in text and f"typical error {plan.typical_error:.0%}" in text
+
+
+def test_numbered_modules_fold_only_where_their_weights_agree():
+    def block(width):
+        return nn.Sequential(nn.Linear(8, width), nn.Linear(width, 8))
+
+    parts = {
+        "stage1": block(8),
+        "stage2": block(8),
+        "stage3": block(16),
+        "fc1": nn.Linear(8, 8),
+        "fc2": nn.Linear(8, 8),
     }
-    assert sentences == {
-        "ddp": "Data parallel over dp and tp, weights replicated.",
-        "hsdp": "Data parallel over dp and tp, weights sharded over tp.",
-        "fsdp+tp": "Data parallel over dp, tensor parallel over tp, weights sharded over dp.",
+    model = Step(lambda m, x: nn.Sequential(*m.children())(x).sum(), **parts)
+    outline = outline_of(graph := explorer.capture(model, (torch.randn(4, 8),)))
+    assert [child.paths for child in outline.root.children] == [["stage1", "stage2"], ["stage3"], ["fc1"], ["fc2"]]
+    assert sorted(outline.row_of) == [node.id for node in graph.nodes]
+
+
+def test_charges_add_up_to_the_step():
+    plan = tight_plan(transformer(), h100s(2, 2), grad_accum=2)
+    times = defaultdict(float)
+    for charge in charges(plan):
+        times[charge.kind] += charge.time
+    assert times["recompute"] > 0 and times["exposed"] == pytest.approx(plan.exposed_comm_time)
+    assert sum(times.values()) == pytest.approx(plan.step_time)
+
+
+def test_a_diff_lists_changes_by_gain_and_they_add_up():
+    graph, cluster = transformer(), h100s(2, 2)
+    recipe, solved = explorer.solve(graph, cluster, recipe="fsdp", recompute="full"), explorer.solve(graph, cluster)
+    diff = recipe.diff(solved)
+    gains = list(diff.table().gain)
+    assert gains == sorted(gains, reverse=True) and sum(gains) == pytest.approx(recipe.step_time - solved.step_time)
+    assert (diff.changes[0].what, diff.changes[0].how) == ("recompute", "recomputed → kept")
+    assert "stack.*.a ×4" in repr(diff) and "within the typical error" not in repr(diff)
+    moved = {
+        name.removesuffix(".weight") for name, placed in solved.placements.items() if placed != recipe.placements[name]
     }
+    named = {module for change in diff.changes if change.what == "weights" for module in change.modules}
+    assert {name for name in moved if not name.endswith("bias")} <= named
+    assert not solved.diff(solved) and "No changes" in repr(solved.diff(solved))
 
 
-def test_the_widget_solves_again_and_keeps_its_plan_when_nothing_fits():
-    graph, cluster = mlp_graph(8192, *[1024] * 7), h100s(2)
-    view = explorer.explore(graph, cluster, tf32=False)
-    roomy = view.plan
-    view.slider.value = view.slider.min
-    assert view.plan.peak_memory <= view.memory_budget < roomy.peak_memory and view.plan.step_time > roomy.step_time
-    tight = view.plan
-    view.tf32 = True
-    assert view.toggle.value and view.plan.step_time < tight.step_time
-    assert view.plan.program == explorer.solve(graph, cluster, memory_budget=view.memory_budget, tf32=True).program
-    last = view.plan
-    view.memory_budget = "1MiB"
-    assert view.plan is last and any(
-        "no plan fits in 1.00 MiB" in getattr(child, "value", "") for child in view.children
-    )
-    view.memory_budget = "1GiB"
-    assert view.plan.memory_budget == 2**30
+def test_a_diff_names_other_settings_and_says_when_it_is_too_close_to_call():
+    graph, cluster = transformer(), h100s(2, 2)
+    plan = explorer.solve(graph, cluster, recipe="fsdp", tf32=False)
+    faster = plan.diff(explorer.solve(graph, cluster, recipe="fsdp", tf32=True))
+    assert [change.how for change in faster.changes] == ["tf32=False → tf32=True"]
+    assert "within the typical error" in repr(plan.diff(explorer.solve(graph, cluster, recipe="hsdp", tf32=False)))
+    unrelated = plan.diff(explorer.solve(mlp_graph(8, 8, 8), h100s(2)))
+    assert sum(change.gain for change in unrelated.changes) == pytest.approx(unrelated.gain)
+    with pytest.raises(explorer.ExplorerError, match="another plan"):
+        plan.diff("fsdp")
 
 
-def test_the_quickstart_runs(tmp_path):
-    try:
-        transformers.utils.cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
-    except OSError:
-        needs(False, "the Hugging Face Hub")
-    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / "quickstart.ipynb", 4)
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}, timeout=300).execute()
-    assert "Step time, predicted" in notebook.cells[1].outputs[-1].data["text/html"]
-    assert "Largest relative error" in notebook.cells[-1].outputs[-1].data["text/plain"]
-    assert explorer.load(tmp_path / "plan.json").tf32 and (tmp_path / "report.html").exists()
+def test_an_alternative_costs_what_pinning_it_does():
+    graph, cluster, name = mlp_graph(512, 4096, 4096, 4096), h100s(4), "net.0.weight"
+    budget = 1.2 * least_memory(graph, cluster)
+    plan = explorer.solve(graph, cluster, memory_budget=budget)
+    explanation = plan.explain(name)
+    own, *others = explanation.alternatives
+    assert own.chosen and own.placement == plan.placements[name] and own.cost == 0
+    assert {each.placement["dp"] for each in explanation.alternatives} == {"R", "S(0)", "S(1)"}
+    for each in others:
+        if each.placement == {"dp": "R"}:
+            assert "does not fit" in each.problem and each.cost is None
+        else:
+            pinned = explorer.solve(graph, cluster, memory_budget=budget, pins={name: each.placement})
+            assert each.cost == pinned.step_time - plan.step_time
+            assert format_time(pinned.step_time) in repr(explanation) and len(explanation.table()) == 3
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The address of a JupyterLab on loopback, with a notebook that shows a plan and a widget."""
-    cells = [
-        "import explorer\nfrom tests.helpers import h100s, mlp_graph",
-        "graph = mlp_graph(8192, *[1024] * 7)\nexplorer.solve(graph, h100s(2))",
-        "explorer.explore(graph, h100s(2))",
-    ]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel),
-        tmp_path / "view.ipynb",
-    )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        f"--port={port}",
-        "--IdentityProvider.token=test",
-        "--expose-app-in-browser",
-        "--LabApp.news_url=",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    environment = os.environ | {
-        "JUPYTER_CONFIG_DIR": str(tmp_path),
-        "JUPYTER_RUNTIME_DIR": str(tmp_path),
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-    }
-    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environment) as server:
-        try:
-            while not list(tmp_path.glob("jpserver-*.json")):
-                assert server.poll() is None
-                time.sleep(0.2)
-            time.sleep(1)
-            yield f"http://127.0.0.1:{port}/doc/tree/view.ipynb?token=test"
-        finally:
-            server.terminate()
+def test_explaining_frees_only_the_named_node_from_the_pins():
+    plan = explorer.solve(mlp_graph(64, 64, 64, 64), h100s(2), pins={"*.weight": {"dp": "R"}})
+    for name in ("net.0.weight", "net.0", "net.0.weight:gradient"):
+        for each in plan.explain(name).alternatives:
+            assert not each.problem and each.pins == {"net.2.weight": {"dp": "R"}, "net.0.weight": each.placement}
+    assert {"dp": "P"} in [each.placement for each in plan.explain("net.0:matmul").alternatives]
+    assert [list(each.pins) for each in plan.explain("net.*.weight").alternatives] == [["net.*.weight"]] * 3
+    with pytest.raises(explorer.ExplorerError, match=r"Nearest: 'net\.0\.weight'"):
+        plan.explain("net.0.wieght")
 
 
-def test_in_jupyterlab_the_controls_redraw_the_plan(page, lab):
-    slow = {"timeout": 120_000}
-    page.goto(lab)
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'", **slow
-    )
-    page.evaluate("void window.jupyterapp.commands.execute('notebook:run-all-cells')")
-    expect(page.frame_locator(".explorer-frame").locator(DRAWN_BARS).first).to_be_attached(**slow)
-    widget = page.locator(".widget-vbox")
-    expect(widget.locator(DRAWN_BARS).first).to_be_attached(**slow)
-    step_time = widget.locator(".explorer-value").first
-    for change in (widget.get_by_role("checkbox").click, lambda: widget.get_by_role("slider").press("Home")):
-        before, bars = step_time.text_content(), widget.locator(DRAWN_BARS).count()
-        change()
-        expect(step_time).not_to_have_text(before, **slow)
-    expect(widget.locator(DRAWN_BARS)).not_to_have_count(bars, **slow)
-    expect(widget.locator(DRAWN_BARS).first).to_be_attached()
+def test_names_stay_text_in_a_notebook():
+    plan = nasty_plan()
+    other = explorer.solve(plan.graph, plan.cluster, recipe="ddp")
+    for shown in (plan, other.diff(plan), plan.explain(f"parts.{NASTY}.weight")):
+        assert "injected" in shown._repr_html_() and "<b id=injected" not in shown._repr_html_()
+
+
+@pytest.mark.parametrize("gpu", ["a100", explorer.GPU(NASTY, "7GB", "1TB/s", 20, 100)])
+@pytest.mark.parametrize("options", [{"recipe": "fsdp", "recompute": "full"}, {"pins": {"*0.weight": {NASTY: "S(1)"}}}])
+def test_the_call_that_is_shown_gives_the_plan(gpu, options):
+    cluster = explorer.Cluster(gpu, {NASTY: 4}, gpus_per_node=2, network="100Gb/s")
+    graph = mlp_graph(64, 64, 64, 64)
+    plan = explorer.solve(graph, cluster, memory_budget=123_456_789, grad_accum=2, reduce_dtype="bf16", **options)
+    exec(solve_call(plan), scope := {"explorer": explorer, "graph": graph})
+    assert (scope["cluster"], scope["plan"].options, scope["plan"].program) == (cluster, plan.options, plan.program)
+
+
+def test_the_trace_has_the_timeline_and_no_slices_that_overlap(tmp_path):
+    plan = explorer.solve(transformer(), h100s(2, 2), recipe="fsdp+tp")
+    events = json.loads(plan.save_trace(tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
+    assert {"compute", "over dp", "over tp"} <= tracks.keys()
+    slices = [event for event in events if event["ph"] == "X"]
+    for track in tracks.values():
+        on_track = [event for event in slices if event["tid"] == track]
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(on_track))
+    assert max(event["ts"] + event["dur"] for event in slices) == pytest.approx(plan.step_time * 1e6, rel=1e-4)
+    exposed = sum(event["dur"] for event in slices if event["cat"] == "exposed")
+    assert exposed == pytest.approx(plan.exposed_comm_time * 1e6, rel=1e-3)
+    assert max(sum(event["args"].values()) for event in events if event["ph"] == "C") == plan.peak_memory
+
+
+def test_a_loaded_plan_has_a_report_where_the_solver_is_missing(tmp_path, monkeypatch):
+    plan = explorer.load(explorer.solve(mlp_graph(64, 64, 64), h100s(2)).save(tmp_path / "plan.json"))
+    assert "Against the best recipe" in plan.to_html(tmp_path / "report.html").read_text()
+    monkeypatch.setitem(sys.modules, "explorer.solver.baselines", None)
+    report = plan.to_html(tmp_path / "report.html").read_text()
+    assert format_time(plan.step_time) in report and "Against the best recipe" not in report
+
+
+def test_a_stock_plan_shows_what_it_gives_up():
+    graph, cluster = mlp_graph(512, 4096, 4096, 4096), h100s(2, 2)
+    shown = explorer.solve(graph, cluster, target="fsdp2")._repr_html_()
+    assert "What stock PyTorch gives up" in shown
+    assert f"runtime: {format_time(explorer.solve(graph, cluster).step_time)}" in shown

@@ -77,10 +77,10 @@ class Outline:
         self.branch_of = {path: branch for branch in self.root.walk() for path in branch.paths}
         self.row_of = {node: row for branch in self.root.walk() for row in branch.rows for node in row.nodes}
 
-    def block_of(self, module: str) -> tuple[Branch, str] | None:
-        """The repeated block that a module lies in, and the path of that one repeat."""
+    def block_of(self, module: str) -> str | None:
+        """The path of the one repeat of a block that a module lies in."""
         block = self.branch_of[module].block
-        return block and (block, ".".join(module.split(".")[: block.paths[0].count(".") + 1]))
+        return ".".join(module.split(".")[: block.paths[0].count(".") + 1]) if block else None
 
     def _weights_of(self, path: str) -> tuple[Hashable, ...]:
         if path not in self._weights:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.graph import Graph, Node, ops
 from explorer.plan.outline import once_per_graph
-from explorer.schedule.program import Compute
+from explorer.schedule.program import Compute, Store
 from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:
@@ -93,6 +93,18 @@ def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
                     seen.add(other.id)
                     pending.append(other)
     return found
+
+
+def node_layouts(plan: "Plan") -> dict[int, Layout]:
+    """By node: how its first output lies, or the tensor that leaves through it."""
+    program = plan.program
+    buffers = dict(program.sources)
+    for instruction in program.forward + program.backward:
+        if isinstance(instruction, Compute):
+            buffers.setdefault(instruction.node, instruction.outputs[0])
+        elif isinstance(instruction, Store):
+            buffers[instruction.node] = instruction.buffer
+    return {node: program.buffers[buffer].layout for node, buffer in buffers.items()}
 
 
 def split_axes(layout: Layout) -> set[int]:

@@ -101,10 +101,18 @@ def _recomputation(plan: "Plan") -> list[str]:
     share = _time(again) / (_time(run for run in program.forward if isinstance(run, Compute)) or 1)
     cost = f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward"
     outline, parts = outline_of(graph), anatomy_of(graph).parts
-    repeats: dict[str, set[str]] = defaultdict(set)
-    for run in again:
-        if found := outline.block_of(graph.nodes[run.node].module):
-            repeats[parts.get(run.node, CHEAP)].add(found[1])
+
+    def by_block(runs: Iterable[object]) -> dict[str, dict[str, float]]:
+        times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for run in runs:
+            if isinstance(run, Compute) and (block := outline.block_of(graph.nodes[run.node].module)):
+                times[parts.get(run.node, CHEAP)][block] += _time([run])
+        return times
+
+    forward, repeats = by_block(program.forward), {}
+    for part, times in by_block(again).items():
+        whole = sum(times.values()) > (1 - _WORTH_SAYING) * sum(forward[part][block] for block in times)
+        repeats[part if whole or part == CHEAP else f"part of {part}"] = times
     if not repeats:
         return [f"{cost} recomputed"]
     # The cheap ops between costly ones go without saying.

@@ -48,3 +48,7 @@ def script(*names: str) -> str:
 def pack(text: str) -> str:
     """What `unpack` in common.js undoes."""
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def packed_json(data: Any) -> str:
+    return pack(json.dumps(data, separators=(",", ":")))

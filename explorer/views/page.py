@@ -42,6 +42,7 @@ class Page:
     body: Markup
     scripts: Sequence[str]
     data: Any = field(repr=False)
+    controls: Markup = field(default_factory=Markup)
 
     def write(self, path: str | os.PathLike[str]) -> Path:
         return write_atomically(path, self._html(framed=False))
@@ -56,7 +57,7 @@ class Page:
             page=self,
             framed=framed,
             style=asset("style.css"),
-            plotly=_packed_plotly() if framed else get_plotlyjs(),
+            plotly=packed_plotly() if framed else get_plotlyjs(),
             script=script(*self.scripts, "page"),
             versions=versions(),
         )
@@ -82,7 +83,7 @@ def page_of(
 
 
 @cache
-def _packed_plotly() -> str:
+def packed_plotly() -> str:
     """A notebook holds a copy for each output, and packed it is two fifths of the size."""
     return pack(get_plotlyjs())
 

@@ -1,82 +1,90 @@
-"""A plan as HTML: the parts, and the whole page."""
+"""The report of a plan, a frontier or a mesh comparison."""
 
 import os
-from collections.abc import Iterable
-from importlib import resources
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import jinja2
-import pandas as pd
-import torch
-from plotly.offline import get_plotlyjs
+from markupsafe import Markup
 
-from explorer.files import write_atomically
-from explorer.graph import ops
-from explorer.plan import headline
+from explorer.errors import ExplorerError
+from explorer.plan import headline, rates
 from explorer.plan.plan import Plan
-from explorer.units import format_time
-from explorer.version import __version__
-from explorer.views.figures import runtime_figure, timeline_figure
-from explorer.views.folded import folded_nodes
+from explorer.plan.sweeps import Frontier, MeshComparison, Sweep
+from explorer.progress import progress
+from explorer.views.data import Data, graph_data, plan_data
+from explorer.views.fragments import headline_html, inputs_html, rival_changes_html
+from explorer.views.markup import packed_json, render
+from explorer.views.page import Page
+from explorer.views.rivals import Rivals, mesh_name, point, rivals_of
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("explorer.views", "assets"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
-
-
-def _shape(shape: Iterable[int]) -> str:
-    return "×".join(map(str, shape)) or "scalar"
+SCRIPTS = ("views", "spans", "timeline", "tree", "mesh", "selected", "runtime", "tradeoffs")
 
 
-_TEMPLATES.filters.update(time=lambda seconds: format_time(seconds) if seconds else "", shape=_shape, op=ops.short_name)
+def write_report(thing: Plan | Sweep, path: str | os.PathLike[str]) -> Path:
+    return _page(thing).write(path)
 
 
-def asset(name: str) -> str:
-    return resources.files("explorer.views").joinpath("assets", name).read_text(encoding="utf-8")
+def notebook_html(thing: Plan | Sweep) -> str:
+    return _page(thing).notebook_html()
 
 
-def _render(template: str, **context: Any) -> str:
-    return _TEMPLATES.get_template(template).render(**context)
+def _page(thing: Plan | Sweep) -> Page:
+    plans = [thing] if isinstance(thing, Plan) else list(thing)
+    first = len(plans) - 1 if isinstance(thing, Frontier) else 0
+    shown, controls = plans[first], Markup()
+    with progress("Writing the report", len(plans) * (1 + isinstance(thing, Frontier))) as bar:
+        rows = {shown.tf32: plans}
+        if isinstance(thing, Frontier):
+            rows[not shown.tf32] = [_with_tf32_flipped(plan) for plan in plans]
+            controls = render("controls.html", meshes=(), count=len(plans))
+        elif isinstance(thing, MeshComparison):
+            controls = render("controls.html", meshes=[mesh_name(plan.cluster.mesh) for plan in plans])
+        entries: dict[bool, Data] = {}
+        details: dict[tuple[int, int], str] = {}
+        for tf32, row in rows.items():
+            found = []
+            for plan in row:
+                # The first plan is drawn as the page loads. The others are unpacked when they are picked.
+                if plan is not shown and (key := (id(plan.program), plan.memory_budget)) not in details:
+                    details[key] = packed_json(plan_data(plan))
+                found.append(
+                    _entry(plan, rivals_of(plan)) | {"detail": plan_data(plan) if plan is shown else details[key]}
+                )
+                bar.advance()
+            entries[tf32] = {"plans": found, **_tradeoffs(thing, found)}
+    head = entries[shown.tf32]["plans"][first]["html"]["headline"]
+    data = {"graph": graph_data(shown.graph), "byTf32": entries, "tf32": shown.tf32, "first": first}
+    return Page(headline.title(shown), head, render("views.html"), (*SCRIPTS, "report"), data, controls)
 
 
-def headline_html(plan: Plan) -> str:
-    return _render("headline.html", plan=plan, headline=headline)
+def _entry(plan: Plan, rivals: Rivals) -> Data:
+    html = {
+        "headline": headline_html(plan, rivals),
+        "changes": rival_changes_html(plan, rivals),
+        "inputs": inputs_html(plan),
+    }
+    return {"html": html, "current": point(plan), "budget": plan.memory_budget, "recipes": rivals.points()}
 
 
-def placements_html(plan: Plan, nodes: pd.DataFrame) -> str:
-    stored = nodes.op.isin(["parameter", "input"])
-    sections = {"Weights and inputs": nodes[stored]}
-    for phase in ("forward", "backward"):
-        sections[f"{phase.capitalize()} nodes"] = nodes[~stored & (nodes.phase == phase)]
-    rows = {title: section.to_dict("records") for title, section in sections.items() if len(section)}
-    return _render("placements.html", sections=rows, axes=plan.cluster.axis_names, dict=dict)
+def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:
+    points = [entry["current"] | {"index": index} for index, entry in enumerate(entries)]
+    if isinstance(thing, MeshComparison):
+        return {"curve": [], "meshes": {"meshes": points, "remark": rejections(thing)}}
+    return {"curve": points if isinstance(thing, Frontier) else []}
 
 
-def report_html(plan: Plan, *, with_headline: bool = True) -> str:
-    nodes = folded_nodes(plan)
-    return _render(
-        "report.html",
-        title=headline.title(plan),
-        headline=headline_html(plan) if with_headline else "",
-        placements=placements_html(plan, nodes),
-        figures={"timeline": timeline_figure(plan).to_plotly_json(), "runtime": runtime_figure(nodes).to_plotly_json()},
-        style=asset("style.css"),
-        script=asset("report.js"),
-        plotly=get_plotlyjs(),
-        versions=f"Explorer {__version__}, torch {torch.__version__}",
-    )
+def rejections(comparison: MeshComparison) -> str:
+    return " ".join(f"On {mesh_name(c.mesh)}, {why.splitlines()[0].rstrip('.')}." for c, why in comparison.rejected)
 
 
-def write_report(plan: Plan, path: str | os.PathLike[str]) -> Path:
-    return write_atomically(path, report_html(plan))
+def _with_tf32_flipped(plan: Plan) -> Plan:
+    """At the same budget. If that can't be solved, the plan stays as it is and says why."""
+    from explorer.solver.again import solve_again
 
-
-def notebook_html(plan: Plan) -> str:
-    """The figures are in a frame with their own plotly, so they show in any front end, with no kernel or network."""
-    return _render(
-        "old-notebook.html",
-        style=asset("style.css"),
-        headline=headline_html(plan),
-        page=report_html(plan, with_headline=False),
-    )
+    if not rates.uses_tf32(plan.graph):
+        return replace(plan, settings=replace(plan.settings, tf32=not plan.tf32))
+    with suppress(ExplorerError):
+        return solve_again(plan, tf32=not plan.tf32)
+    return replace(plan, notes=(*plan.notes, "No plan was found for the other tf32 setting at this budget."))

@@ -1,77 +1,84 @@
 """`explore`: a plan with controls that solve it again."""
 
-import html
-import math
+import json
+from collections.abc import Hashable
 from typing import Any
 
 import ipywidgets as widgets
-import plotly.graph_objects as go
+from IPython.display import display
 
-from explorer.errors import ExplorerError, InfeasibleError
+from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.hardware import Cluster
+from explorer.plan.diff import Diff
 from explorer.plan.plan import Plan
-from explorer.solver.solve import solve
-from explorer.units import binary_unit, parse_bytes
-from explorer.views.figures import runtime_figure, timeline_figure
-from explorer.views.folded import folded_nodes
-from explorer.views.report import asset, headline_html, placements_html
+from explorer.solver.pins import Pins, normalize_pins
+from explorer.solver.solve import default_budget, least_memory, solve
+from explorer.units import parse_bytes
+from explorer.views.call import solve_call
+from explorer.views.canvas import Canvas
+from explorer.views.context import Context, problem_of
+from explorer.views.controls import Controls
+from explorer.views.data import plan_data
+from explorer.views.fragments import changes_html
+from explorer.views.markup import packed_json
+from explorer.views.worker import Job, Worker
 
 
 def explore(graph: Graph, cluster: Cluster, **options: Any) -> "Explorer":
-    """A notebook widget with a memory slider and a tf32 toggle. It takes the options of `solve`."""
+    """A notebook widget that solves again as its controls change. It takes the options of `solve`."""
     return Explorer(graph, cluster, options)
 
 
 class Explorer(widgets.VBox):
-    """`plan` is the plan on screen. A setting that no plan fits shows why, and keeps the last plan."""
+    """A change is solved on another thread, and the latest wins. One that no plan fits shows why, and keeps the plan.
+
+    Attributes:
+        diff: What the last change of pins did to the plan.
+    """
 
     def __init__(self, graph: Graph, cluster: Cluster, options: dict[str, Any]) -> None:
-        self.plan: Plan = solve(graph, cluster, **options)
-        self._options: dict[str, Any] = options | {"memory_budget": self.plan.memory_budget, "tf32": self.plan.tf32}
-        self._moving_controls = False
-        low, high = self._range()
-        if options.get("memory_budget") is not None:
-            high = max(high, self.memory_budget)
-        unit, self._scale = binary_unit(low)
-        step = 10.0 ** math.floor(math.log10(max(high - low, low / 10) / self._scale / 50))
-        self.slider = widgets.FloatSlider(
-            min=math.ceil(low / self._scale / step) * step,
-            max=math.ceil(high / self._scale / step) * step + step,
-            step=step,
-            description=f"Memory ({unit})",
-            continuous_update=False,
-            style={"description_width": "initial"},
-            layout={"width": "60%"},
-        )
-        self.toggle = widgets.Checkbox(description="tf32", indent=False, layout={"width": "80px"})
-        self._status, self._headline, self._placements = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._timeline, self._runtime = go.FigureWidget(), go.FigureWidget()
-        for figure in (self._timeline, self._runtime):
-            figure._config = {"responsive": True, "displayModeBar": False}  # it has no public setter
-        super().__init__(
-            [
-                widgets.HTML(f"<style>{asset('style.css')}</style>"),
-                widgets.HBox([self.slider, self.toggle]),
-                self._status,
-                self._headline,
-                self._timeline,
-                self._runtime,
-                self._placements,
-            ]
-        )
-        self._move_controls()
-        self._draw()
-        self.slider.observe(lambda change: self._on_control(memory_budget=round(change.new * self._scale)), "value")
-        self.toggle.observe(lambda change: self._on_control(tf32=change.new), "value")
+        plan = solve(graph, cluster, **options)
+        self.diff: Diff | None = None
+        self._graph, self._cluster = graph, cluster
+        # With no budget given, it follows the GPU.
+        self._options: dict[str, Any] = options | plan.options
+        if options.get("memory_budget") is None:
+            self._options["memory_budget"] = None
+        self._ranged: Hashable = None
+        self._failure: list[Exception] = []
+        self._canvas, self.controls = Canvas(graph), Controls(plan, self._change)
+        self.slider, self.toggle = self.controls.slider, self.controls.toggle
+        self._solver, self._context = Worker(self._fail), Context(self._canvas, self._fail)
+        canvas = self._canvas
+        super().__init__([canvas.style, self.controls, canvas.status, canvas.headline, canvas])
+        self._context.show(plan, packed_json(plan_data(plan)), "")
+        self._set_range(cluster, self._options)
+        self.controls.show(cluster, self.memory_budget, self._options)
+        canvas.say("")
+        canvas.on_msg(lambda _, content, buffers: self._on_click(**content))
+
+    @property
+    def plan(self) -> Plan:
+        """The plan on screen, once any change has been solved."""
+        self._solver.wait()
+        if self._failure:
+            raise self._failure.pop()
+        return self._context.plan
+
+    @property
+    def solve_call(self) -> str:
+        """Source that gives `plan` again."""
+        return solve_call(self.plan)
 
     @property
     def memory_budget(self) -> int:
-        return self._options["memory_budget"]
+        budget = self._options["memory_budget"]
+        return default_budget(self._cluster.gpu) if budget is None else budget
 
     @memory_budget.setter
-    def memory_budget(self, budget: float | str) -> None:
-        self._change(memory_budget=parse_bytes("memory_budget", budget))
+    def memory_budget(self, budget: float | str | None) -> None:
+        self._change(memory_budget=None if budget is None else parse_bytes("memory_budget", budget))
 
     @property
     def tf32(self) -> bool:
@@ -83,52 +90,88 @@ class Explorer(widgets.VBox):
             raise ExplorerError(f"tf32 must be True or False, not {enabled!r}.")
         self._change(tf32=bool(enabled))
 
-    def _range(self) -> tuple[int, int]:
-        """From the smallest plan to the one that memory does not limit, or to what the GPU has if that is less."""
-        graph, cluster = self.plan.graph, self.plan.cluster
-        options: dict[str, Any] = self._options | {"time_limit": None}
-        del options["memory_budget"]
-        low = 1
-        try:
-            solve(graph, cluster, memory_budget=low, **options)
-        except InfeasibleError as error:
-            low = error.min_memory
-        unlimited = solve(graph, cluster, memory_budget=2**60, **options).peak_memory
-        high = min(1.25 * unlimited, cluster.gpu.memory)
-        return low, int(max(high, low))
+    @property
+    def pins(self) -> Pins:
+        return {glob: dict(placement) for glob, placement in self._options["pins"].items()}
 
-    def _on_control(self, **change: Any) -> None:
-        if not self._moving_controls:
-            self._change(**change)
-
-    def _move_controls(self) -> None:
-        self._moving_controls = True
-        self.slider.value, self.toggle.value = self.memory_budget / self._scale, self.tf32
-        self._moving_controls = False
+    @pins.setter
+    def pins(self, pins: Any) -> None:
+        self._change(pins=normalize_pins(pins, self._cluster))
 
     def _change(self, **change: Any) -> None:
-        self._options |= change
-        self._move_controls()
-        self._say("Solving…")
+        if change.keys() & {"baseline", "all_meshes"}:  # they change what the plan is compared with, and not the plan
+            vars(self._context).update(change)
+            self._context.refresh()
+            return
+        if change.keys() & {"gpu", "mesh"}:
+            old = self._cluster
+            gpu, mesh = change.pop("gpu", old.gpu), change.pop("mesh", old.mesh)
+            self._cluster = Cluster(gpu, mesh, gpus_per_node=old.gpus_per_node, network=old.network, link=old.link)
+            if gpu != old.gpu and self.memory_budget > default_budget(gpu):
+                change["memory_budget"] = None
+        self._options = self._options | change
+        self.controls.show(self._cluster, self.memory_budget, self._options)
+        self._canvas.say("Solving…")
+        self._solver.submit(self._solve(self._cluster, self._options))
+
+    def _solve(self, cluster: Cluster, options: dict[str, Any]) -> Job:
         try:
-            self.plan = solve(self.plan.graph, self.plan.cluster, **self._options)
+            plan = solve(self._graph, cluster, **options)
         except ExplorerError as error:
-            self._say(f"{error}\nThe last plan is still shown.")
+            yield
+            self._canvas.say(f"{error}\nThe last plan is still shown.", error=True)
         else:
-            self._draw()
-            self._say("")
+            yield
+            detail, before, remark = packed_json(plan_data(plan)), self._context.plan, ""
+            if plan.request.pins != before.request.pins:
+                self.diff = before.diff(plan)
+                remark = changes_html(self.diff, "What the change of pins did")
+            yield
+            self._context.show(plan, detail, remark)
+            self._canvas.say("" if options is self._options else "Solving…")
+        yield
+        self._set_range(cluster, options)
 
-    def _say(self, message: str) -> None:
-        self._status.value = f'<p class="explorer explorer-note">{html.escape(message)}</p>' if message else ""
+    def _set_range(self, cluster: Cluster, options: dict[str, Any]) -> None:
+        """From the smallest plan to one that memory does not limit, or to what the GPU has if that is less."""
+        if (problem := problem_of(cluster, options)) == self._ranged:
+            return
+        try:
+            low = least_memory(self._graph, cluster, **options)
+            unlimited = solve(self._graph, cluster, **{**options, "memory_budget": 2**60}).peak_memory
+        except ExplorerError:  # the status line has said why, or the time limit is too short for more than the plan
+            low, unlimited = self._context.plan.peak_memory // 2, cluster.gpu.memory
+        high = max(min(int(1.25 * unlimited), cluster.gpu.memory), options["memory_budget"] or 0, low)
+        self._ranged = problem
+        self.controls.set_range(low, high, self.memory_budget)
 
-    def _draw(self) -> None:
-        nodes = folded_nodes(self.plan)
-        self._headline.value = headline_html(self.plan)
-        self._placements.value = placements_html(self.plan, nodes)
-        for widget, figure in ((self._timeline, timeline_figure(self.plan)), (self._runtime, runtime_figure(nodes))):
-            widget.data = ()
-            widget.add_traces(figure.data)
-            widget.update_layout(figure.layout)
+    def _on_click(self, action: str, value: Any) -> None:
+        match action:
+            case "shown":
+                self._context.watched = True
+                self._context.refresh()
+            case "budget":
+                self.memory_budget = value
+            case "mesh":
+                self.controls.mesh.value = value
+            case "recipe":
+                self.controls.recipe.value = value
+            case "explain":
+                self._context.explain(value)
+            case "pin" if explanation := self._context.explanation:
+                for alternative in explanation.alternatives:
+                    if alternative.placement == json.loads(value):
+                        self.pins = alternative.pins
+
+    def _fail(self, error: Exception) -> None:
+        """A fault of ours on another thread is raised by the next read of `plan`."""
+        self._canvas.say(f"{error if isinstance(error, ExplorerError) else repr(error)}", error=True)
+        if not isinstance(error, ExplorerError):
+            self._failure[:] = [error]
+
+    def _ipython_display_(self) -> None:
+        display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
+        self._canvas.display_snapshot()
 
     def __repr__(self) -> str:
-        return repr(self.plan)
+        return repr(self._context.plan)

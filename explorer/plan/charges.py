@@ -1,0 +1,62 @@
+"""A step's time, charged to nodes so that nothing is counted twice or left out."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from explorer.graph import Node
+from explorer.schedule.program import Compute, Convert
+from explorer.schedule.simulator import Event
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+Kind = Literal["compute", "recompute", "exposed"]
+KINDS: tuple[Kind, ...] = ("compute", "recompute", "exposed")
+
+
+class Charge(NamedTuple):
+    node: Node
+    section: str
+    kind: Kind
+    time: float
+
+
+def charges(plan: "Plan") -> list[Charge]:
+    """They add up to `plan.step_time`. A bucket's time is shared by bytes."""
+    events, buffers = plan.simulation.events, plan.program.buffers
+    repeats = {"forward": plan.settings.grad_accum, "backward": plan.settings.grad_accum, "optimizer": 1}
+    kernels = [event for event in events if not event.task.link]
+    # Hidden collectives slow the kernels beside them. That goes to those kernels, by how much they were stretched.
+    lost = plan.compute_time - sum(repeats[event.section] * event.task.time for event in kernels)
+    stretched = sum(repeats[event.section] * _stretch(event) for event in kernels)
+    share = lost / stretched if stretched else 0.0
+    found = []
+    for event in events:
+        instruction = event.instruction
+        kind: Kind
+        if event.task.link:
+            kind, time = "exposed", event.exposed
+        else:
+            kind = "recompute" if isinstance(instruction, Compute) and instruction.recomputed else "compute"
+            time = event.task.time + share * _stretch(event)
+        if time:
+            sizes = (
+                [buffers[p.target].nbytes + 1 for p in instruction.parts] if isinstance(instruction, Convert) else [1]
+            )
+            each = repeats[event.section] * time / sum(sizes)
+            for node, size in zip(owners(plan, event), sizes, strict=True):
+                found.append(Charge(node, event.section, kind, each * size))
+    return found
+
+
+def owners(plan: "Plan", event: Event) -> list[Node]:
+    """A weight answers for its casts, gathers and reductions. Any other conversion goes to the node that needs it."""
+    nodes, instruction = plan.graph.nodes, event.instruction
+    if isinstance(instruction, Compute):
+        return [nodes[instruction.node]]
+    parts = instruction.parts if isinstance(instruction, Convert) else [instruction]
+    pairs = zip(plan.subjects(event), parts, strict=True)
+    return [subject if subject.op == "parameter" else nodes[part.node] for subject, part in pairs]
+
+
+def _stretch(event: Event) -> float:
+    return 0.0 if event.background else max(event.end - event.start - event.task.time, 0.0)

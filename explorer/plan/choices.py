@@ -1,0 +1,106 @@
+"""What a plan chose for each module, in words that two plans can be compared by."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from explorer.plan.charges import charges
+from explorer.plan.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
+from explorer.plan.sentence import listed
+from explorer.schedule.program import Compute, Convert
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+Aspect = Literal["compute", "weights", "recompute"]
+
+
+class Choice(NamedTuple):
+    """`facts` is what was chosen, and `text` says it. `time` is the part of a step that follows from it."""
+
+    facts: object
+    text: str
+    time: float
+
+
+def placed(placements: Mapping[str, str]) -> str:
+    return " ".join(f"{axis}={placement}" for axis, placement in placements.items())
+
+
+def choices(plan: "Plan") -> dict[tuple[str, Aspect], Choice]:
+    """By a module's path, for its own nodes. The times add up to the step."""
+    times: dict[tuple[str, Aspect], float] = defaultdict(float)
+    for node, section, _, time in charges(plan):
+        again = section == "backward" and node.phase == "forward"
+        times[node.module, "weights" if node.op == "parameter" else "recompute" if again else "compute"] += time
+    found: dict[tuple[str, Aspect], Choice] = {}
+    described: dict[Aspect, dict[str, tuple[object, str]]] = {
+        "compute": _computing(plan),
+        "weights": _storing(plan),
+        "recompute": _recomputing(plan),
+    }
+    for aspect, by_module in described.items():
+        for module, (facts, text) in by_module.items():
+            found[module, aspect] = Choice(facts, text, times.pop((module, aspect), 0.0))
+    return found | {key: Choice(None, "", time) for key, time in times.items()}
+
+
+def _computing(plan: "Plan") -> dict[str, tuple[object, str]]:
+    """A layer is described by the role of each axis, and any other module by how its largest tensor lies."""
+    graph, program, names = plan.graph, plan.program, plan.cluster.axis_names
+    axes = [axis for axis, size in enumerate(plan.cluster.shape) if size > 1]
+    layouts = defaultdict(list)
+    for run in program.forward + program.backward:
+        if isinstance(run, Compute) and not run.recomputed and not graph.nodes[run.node].is_view:
+            layouts[graph.nodes[run.node].module].append(
+                (graph.nodes[run.node], program.buffers[run.outputs[0]].layout)
+            )
+    texts = {}
+    for module, found in layouts.items():
+        _, largest = max(found, key=lambda pair: (pair[0].phase == "forward", pair[0].outputs[0].numel))
+        texts[module] = f"activations {placed(largest.placements(names))}"
+    parts = anatomy_of(graph).parts
+    for use in sorted(weight_uses(plan), key=lambda use: use.size):
+        if use.node.id in parts and axes:
+            by_role = {
+                role: [names[a] for a in axes if use.roles[a] == role] for role in (DATA, SEQUENCE, TENSOR, REPLICATED)
+            }
+            texts[use.node.module] = ", ".join(f"{role} over {listed(over)}" for role, over in by_role.items() if over)
+    return {module: ([layout for _, layout in found], texts[module]) for module, found in layouts.items()}
+
+
+def _storing(plan: "Plan") -> dict[str, tuple[object, str]]:
+    graph, program = plan.graph, plan.program
+
+    def gathered(section: tuple[object, ...]) -> set[int]:
+        parts = [part for convert in section if isinstance(convert, Convert) for part in convert.parts]
+        return {graph.producer[program.buffers[part.source].value].id for part in parts if part.communicates}
+
+    forward, backward = gathered(program.forward), gathered(program.backward)
+    read = {value.id for node in graph.nodes if node.phase == "backward" for value in node.inputs}
+    weights = defaultdict(list)
+    for parameter in graph.parameters.values():
+        node = graph.nodes[parameter.node]
+        text = placed(plan.layout(node.id).placements(plan.cluster.axis_names))
+        if node.id in forward and node.outputs[0].id in read:
+            text += ", gathered twice" if node.id in backward else ", gathered once"
+        weights[node.module].append((node.outputs[0].numel, text))
+    return {module: (found, max(found)[1]) for module, found in weights.items()}
+
+
+def _recomputing(plan: "Plan") -> dict[str, tuple[object, str]]:
+    def by_module(section: tuple[object, ...]) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for run in section:
+            if isinstance(run, Compute) and run.tasks and (node := plan.graph.nodes[run.node]).phase == "forward":
+                found[node.module].add(node.name)
+        return found
+
+    again = by_module(plan.program.backward)
+    return {
+        module: (
+            again[module],
+            "kept" if not again[module] else "recomputed" if again[module] == every else "partly recomputed",
+        )
+        for module, every in by_module(plan.program.forward).items()
+    }

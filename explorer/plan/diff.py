@@ -1,0 +1,163 @@
+"""What changes from one plan to another, and what each change gains."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from explorer.errors import ExplorerError
+from explorer.plan.choices import Aspect, Choice, choices
+from explorer.plan.headline import percent
+from explorer.plan.outline import Branch, outline_of
+from explorer.plan.plan import Plan
+from explorer.units import format_bytes, format_time
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ABSENT = Choice(None, "", 0.0)
+_MOST_NAMED = 4
+
+
+class Change(NamedTuple):
+    """`gain` is the seconds of a step that go with the change, and is negative for a loss.
+
+    `what` is "compute", "weights", "recompute", "settings", or "schedule" for what no other change accounts for.
+    """
+
+    what: str
+    where: str
+    before: str
+    after: str
+    gain: float
+    modules: tuple[str, ...] = ()
+
+    @property
+    def how(self) -> str:
+        return f"{self.before} → {self.after}" if self.before != self.after else self.after
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    """`changes` has the largest gain first, and their gains add up to `gain`. It is false where there are none.
+
+    A gain is the predicted time of the modules that changed. A change made alone may gain more or less, or not fit.
+    """
+
+    before: Plan
+    after: Plan
+    changes: tuple[Change, ...]
+
+    @property
+    def gain(self) -> float:
+        return self.before.step_time - self.after.step_time
+
+    @property
+    def typical_error(self) -> float:
+        return max(self.before.typical_error, self.after.typical_error)
+
+    @property
+    def within_error(self) -> bool:
+        return abs(self.gain) <= self.typical_error * self.before.step_time
+
+    @property
+    def summary(self) -> str:
+        before, after = self.before, self.after
+        if not self.changes:
+            return f"No changes. Predicted: {format_time(after.step_time)} in {format_bytes(after.peak_memory)}."
+        share = percent(abs(self.gain) / (before.step_time or 1))
+        text = (
+            f"Predicted step time {format_time(before.step_time)} → {format_time(after.step_time)} "
+            f"({share} {'less' if self.gain >= 0 else 'more'}), "
+            f"peak memory {format_bytes(before.peak_memory)} → {format_bytes(after.peak_memory)}."
+        )
+        if self.within_error:
+            text += f" The difference is within the typical error of {self.typical_error:.0%}, so measure both."
+        return text
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.changes, columns=list(Change._fields))
+
+    def __len__(self) -> int:
+        return len(self.changes)
+
+    def __repr__(self) -> str:
+        lines = [f"  {saving(c.gain):<16} {c.what} of {c.where}: {c.how}" for c in self.changes]
+        return "\n".join([self.summary, *lines])
+
+    def _repr_html_(self) -> str:
+        from explorer.views.fragments import changes_html
+        from explorer.views.markup import styled
+
+        return styled(changes_html(self))
+
+
+def saving(gain: float) -> str:
+    return f"{'saves' if gain > 0 else 'costs'} {format_time(abs(gain))}" if abs(gain) >= 5e-8 else "no time"
+
+
+def diff(plan: Plan, other: Plan) -> Diff:
+    if not isinstance(other, Plan):
+        raise ExplorerError(f"diff() takes another plan, from solve() or load(), not {type(other).__name__}.")
+    before, after = choices(plan), choices(other)
+    groups: dict[tuple[Aspect, str, str], dict[str, float]] = defaultdict(dict)
+    unexplained = 0.0
+    for module, aspect in before | after:
+        old, new = before.get((module, aspect), _ABSENT), after.get((module, aspect), _ABSENT)
+        if (old.facts, old.text) == (new.facts, new.text):
+            unexplained += old.time - new.time
+        else:
+            texts = (old.text or "absent", new.text or "absent") if old.text != new.text else (_ALIKE[aspect],) * 2
+            groups[aspect, *texts][module] = old.time - new.time
+    changes = [
+        Change(aspect, _where(list(gains), other), old, new, sum(gains.values()), tuple(gains))
+        for (aspect, old, new), gains in groups.items()
+    ]
+    settings = [(old, new) for old, new in zip(_settings(plan), _settings(other), strict=True) if old != new]
+    if settings:
+        old_text, new_text = (", ".join(side) for side in zip(*settings, strict=True))
+        changes.append(Change("settings", "the step", old_text, new_text, unexplained))
+    elif abs(unexplained) > 1e-6 * plan.step_time:
+        text = "the same layouts, with other buckets, overlap or neighbours"
+        changes.append(Change("schedule", "the rest", text, text, unexplained))
+    return Diff(plan, other, tuple(sorted(changes, key=lambda change: -change.gain)))
+
+
+# Where two choices differ only in what their words leave out.
+_ALIKE = {
+    "compute": "some tensors lie another way",
+    "weights": "smaller weights lie another way",
+    "recompute": "other ops are recomputed",
+}
+
+
+def _settings(plan: Plan) -> list[str]:
+    cluster, graph = plan.cluster, plan.graph
+    inputs = ", ".join("×".join(map(str, graph.nodes[given.node].shape)) for given in graph.inputs.values())
+    return [
+        graph.name,
+        f"inputs {inputs}",
+        f"compute in {graph.call.compute_dtype or 'its own dtypes'}",
+        str(cluster),
+        f"{cluster.gpus_per_node} GPUs a node",
+        f"network {cluster.node_network * 8e-9:g} Gb/s",
+        f"link {(cluster.link or cluster.gpu.link) / 1e9:g} GB/s",
+        *(f"{name}={value}" for name, value in vars(plan.settings).items()),
+    ]
+
+
+def _where(modules: list[str], plan: Plan) -> str:
+    """Repeats are named once with their number, and a module after its sibling by its own name."""
+    outline = outline_of(plan.graph)
+    counts: Counter[Branch | str] = Counter(outline.branch_of.get(module, module) for module in modules)
+    names, stem = [], ""
+    for branch, count in counts.items():
+        name = branch if isinstance(branch, str) else branch.name or "the model's own ops"
+        if isinstance(branch, Branch) and len(branch.paths) > 1:
+            name += f" ×{count}" if count == len(branch.paths) else f" in {count} of {len(branch.paths)}"
+        names.append(name.removeprefix(stem))
+        block = None if isinstance(branch, str) else branch.block
+        stem = f"{block.name}." if block else ""
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names) if rest < 2 else f"{', '.join(names[:_MOST_NAMED])} and {rest} more"

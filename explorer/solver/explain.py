@@ -1,0 +1,200 @@
+"""Why a tensor is placed as it is: the plan is solved again with each other placement pinned."""
+
+import glob
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, NamedTuple
+
+from explorer.errors import ExplorerError, InfeasibleError, nearest
+from explorer.graph import Graph, Node
+from explorer.plan.choices import placed
+from explorer.plan.headline import percent
+from explorer.plan.outline import outline_of
+from explorer.plan.plan import Plan
+from explorer.plan.roles import node_layouts
+from explorer.progress import progress
+from explorer.sharding.signature import signature_of
+from explorer.sharding.strategy import all_strategies
+from explorer.solver.again import solve_again
+from explorer.solver.pins import Pins, pinned_nodes
+from explorer.units import format_bytes, format_time
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ALL_TRIED = 9  # placements; of more, only those that are one axis away or the same on every axis
+
+
+class Alternative(NamedTuple):
+    """The best plan with `placement` pinned, which `solve(..., pins=pins)` gives. With none, `problem` says why.
+
+    `cost` is the seconds that it adds to a step.
+    """
+
+    placement: dict[str, str]
+    chosen: bool
+    step_time: float | None
+    cost: float | None
+    peak_memory: int | None
+    exposed_comm_time: float | None
+    problem: str
+    pins: Pins
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """`alternatives` has the plan's own placement first, and then the others, fastest first."""
+
+    plan: Plan
+    name: str
+    nodes: tuple[Node, ...]
+    alternatives: tuple[Alternative, ...]
+
+    @property
+    def summary(self) -> str:
+        own, *others = self.alternatives
+        count = f" (the first of {len(self.nodes)} that are pinned together)" if len(self.nodes) > 1 else ""
+        text = f"{self.name} {list(self.nodes[0].shape)}{count} is {placed(own.placement)}."
+        if not (costs := [other.cost for other in others if other.cost is not None]):
+            return f"{text} No other placement {'gives a plan' if others else 'is possible'}."
+        if min(costs) < 0:
+            why = "A pin or the recipe holds it there" if self._held else "The search had pruned it, or stopped short"
+            return f"{text} Another placement is faster by {self.share(-min(costs))}. {why}."
+        return f"{text} The next best adds {self.share(min(costs))} to a step, once its neighbours adapt."
+
+    @property
+    def _held(self) -> bool:
+        plan = self.plan
+        return plan.gap is None or self.nodes[0].id in pinned_nodes(plan.request.pins, plan.graph, plan.cluster)
+
+    def share(self, cost: float) -> str:
+        return f"{format_time(cost)} ({percent(cost / (self.plan.step_time or 1))})"
+
+    def verdict(self, alternative: Alternative) -> str:
+        if alternative.cost is None or alternative.chosen:
+            return alternative.problem or "chosen"
+        return ("+" if alternative.cost >= 0 else "") + self.share(alternative.cost)
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.alternatives, columns=list(Alternative._fields))
+
+    def __repr__(self) -> str:
+        width = max(len(placed(each.placement)) for each in self.alternatives)
+        lines = [self.summary, "Predicted step time and peak memory with each placement pinned:"]
+        for each in self.alternatives:
+            figures = f"{format_time(each.step_time or 0):>9} {format_bytes(each.peak_memory or 0):>10}  "
+            lines.append(f"  {placed(each.placement):<{width}} {'' if each.problem else figures}{self.verdict(each)}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from explorer.views.fragments import explanation_html
+        from explorer.views.markup import styled
+
+        return styled(explanation_html(self))
+
+
+def explain(plan: Plan, name: str) -> Explanation:
+    *_, last = explaining(plan, name, _named(plan.graph, name))
+    return last
+
+
+def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explanation]:
+    """An explanation that grows by one alternative, and so by one solve, at a time."""
+    own = node_layouts(plan)[nodes[0].id].placements(plan.cluster.axis_names)
+    kept, globs = _pins_without(plan, nodes), _globs(plan.graph, name, nodes)
+
+    def priced(placement: dict[str, str], found: Plan | None = None) -> Alternative:
+        pins = kept | dict.fromkeys(globs, placement)
+        try:
+            found = found or solve_again(plan, pins=pins)
+        except InfeasibleError as error:
+            need = format_bytes(error.min_memory, round_up=True)
+            return Alternative(placement, False, None, None, None, None, f"does not fit: it needs {need}", pins)
+        except ExplorerError as error:
+            return Alternative(placement, False, None, None, None, None, str(error), pins)
+        figures = found.step_time, found.step_time - plan.step_time, found.peak_memory, found.exposed_comm_time
+        return Alternative(placement, found is plan, *figures, "", pins)
+
+    found, others = [priced(own, plan)], _other_placements(plan, nodes[0], own)
+    with progress("Trying placements", len(others)) as bar:
+        for placement in others:
+            yield Explanation(plan, name, tuple(nodes), tuple(found))
+            found.append(priced(placement))
+            found.sort(key=lambda each: (not each.chosen, each.cost is None, each.cost))
+            bar.advance()
+    yield Explanation(plan, name, tuple(nodes), tuple(found))
+
+
+def _named(graph: Graph, name: str) -> list[Node]:
+    """As in a pin, a glob that matches any parameter stands only for parameters. A module stands for its largest
+    weight, and a gradient for the weight whose layout it has."""
+    if not isinstance(name, str):
+        raise ExplorerError(f"explain() takes the name of a parameter or node, not {name!r}.")
+    parameters = {alias: graph.nodes[p.node] for own, p in graph.parameters.items() for alias in (own, *p.aliases)}
+    every = parameters | {node.name: node for node in graph.nodes}
+    own = [node for node in parameters.values() if node.module == name]
+    nodes = (
+        ([every[name]] if name in every else [])
+        or sorted(own, key=lambda node: -node.outputs[0].numel)[:1]
+        or [node for alias, node in parameters.items() if fnmatchcase(alias, name)]
+        or [node for alias, node in every.items() if fnmatchcase(alias, name)]
+    )
+    if not nodes:
+        names = nearest(name, every if ":" in name else [*parameters, *graph.inputs])
+        raise ExplorerError(f"{name!r} matches no parameter or node. Nearest: {names}.")
+    nodes = list(dict.fromkeys(placed_by(graph, node) for node in nodes))
+    if other := next((node for node in nodes if len(node.shape) != len(nodes[0].shape)), None):
+        raise ExplorerError(
+            f"{name!r} matches {nodes[0].name} and {other.name}, which have no placements in common. Narrow it."
+        )
+    return nodes
+
+
+def placed_by(graph: Graph, node: Node) -> Node:
+    """The node whose placement decides this one's."""
+    if node.outputs:
+        return node
+    return graph.nodes[node.args["target"]] if "target" in node.args else graph.producer[node.inputs[0].id]
+
+
+def _globs(graph: Graph, name: str, nodes: Sequence[Node]) -> list[str]:
+    """One glob if there is one for just these nodes, and else their names."""
+    wanted = {node.name for node in nodes}
+    folded = glob.escape(outline_of(graph).row_of[nodes[0].id].name).replace("[*]", "*")
+    names = graph.parameters if nodes[0].op == "parameter" else [node.name for node in graph.nodes if node.outputs]
+    for candidate in (name, folded) if len(nodes) > 1 else ():
+        if {found for found in names if fnmatchcase(found, candidate)} == wanted:
+            return [candidate]
+    return [node.name for node in nodes]
+
+
+def _pins_without(plan: Plan, nodes: Sequence[Node]) -> Pins:
+    """The plan's pins, less what they say of these nodes."""
+    freed = {node.id for node in nodes}
+    pins: Pins = {}
+    for pattern, placement in plan.request.pins.items():
+        matched = pinned_nodes({pattern: placement}, plan.graph, plan.cluster)
+        names = [plan.graph.nodes[node].name for node in matched if node not in freed]
+        for each in [pattern] if len(names) == len(matched) else names:
+            pins[each] = pins.get(each, {}) | placement
+    return pins
+
+
+def _other_placements(plan: Plan, node: Node, own: dict[str, str]) -> list[dict[str, str]]:
+    mesh, names = plan.cluster.shape, plan.cluster.axis_names
+    possible = sorted({s.outputs[0].placement(0) for s in all_strategies(node, signature_of(node), (2,))})
+    if node.op == "input":  # a data loader can split only the batch
+        possible = [p for p in possible if p in ("R", f"S({plan.graph.inputs[node.name].batch_dim})")]
+    every = [
+        dict(zip(names, each, strict=True)) for each in itertools.product(*(possible if n > 1 else ["R"] for n in mesh))
+    ]
+
+    def is_near(placement: dict[str, str]) -> bool:
+        split = {placement[name] for name, size in plan.cluster.mesh.items() if size > 1}
+        return len(split) == 1 or sum(placement[name] != own[name] for name in names) == 1
+
+    return [each for each in every if each != own and (len(every) <= _ALL_TRIED or is_near(each))]

@@ -1,0 +1,62 @@
+// A timeline's data: unpacked, thinned to what can be seen, and as a trace.
+
+function spansOf(lane, kinds) {
+  let end = 0;
+  return running(lane.node).map((node, i) => {
+    const start = end + lane.gap[i];
+    end = start + lane.time[i];
+    return { node, start: start * NANOSECOND, time: lane.time[i] * NANOSECOND, ...kinds[lane.kind[i]] };
+  });
+}
+
+/** The short spans of one column become one bar for each kind, as long as they are together and named for the longest. */
+function merged(spans, [from, to]) {
+  const width = (to - from) / COLUMNS;
+  const bars = [];
+  let short = [];
+  const flush = () => {
+    let start = short[0]?.start;
+    for (const found of groupBy(short, (span) => span.kind).values()) {
+      const longest = found.reduce((a, b) => (b.time > a.time ? b : a));
+      const time = sum(found.map((span) => span.time));
+      bars.push({ ...longest, start, time, longest: longest.time, count: found.length });
+      start += time;
+    }
+    short = [];
+  };
+  for (const span of spans) {
+    if (span.start + span.time < from || span.start > to) continue;
+    if (span.time >= width || span.start - short[0]?.start >= width) flush();
+    (span.time >= width ? bars : short).push(span);
+  }
+  flush();
+  return bars;
+}
+
+/** The fullest and the last moment of each column, so that the peak is always drawn and no rise lasts too long. */
+function fullest(times, totals, [from, to]) {
+  const column = (i) => Math.max(-1, Math.min(COLUMNS + 1, Math.floor(((times[i] - from) / (to - from)) * COLUMNS)));
+  return [...groupBy(times.keys(), column)].flatMap(([at, found]) => {
+    if (at < 0) return found.at(-1);
+    if (at > COLUMNS) return found[0];
+    return [...new Set([found.reduce((a, b) => (totals[b] > totals[a] ? b : a)), found.at(-1)])];
+  });
+}
+
+/** The events that perfetto.py writes, for a page that has no Python behind it. */
+function perfettoTrace({ lanes, memory }, graph) {
+  const at = (seconds) => Math.round(seconds * 1e9) / 1e3;
+  const events = [{ ph: "M", pid: 0, name: "process_name", args: { name: "One GPU, predicted" } }];
+  lanes.forEach((lane, index) => {
+    const track = { pid: 0, tid: index + 1 };
+    events.push({ ph: "M", ...track, name: "thread_name", args: { name: lane.name } });
+    for (const { node, kind, what, start, time } of lane.spans) {
+      events.push({ ph: "X", ...track, name: graph.names[node], cat: kind, ts: at(start), dur: at(Math.max(time - 2e-9, 0)), args: { what } });
+    }
+  });
+  memory.times.forEach((time, i) => {
+    const args = Object.fromEntries(memory.sizes.map(([kind, sizes]) => [kind, sizes[i]]));
+    events.push({ ph: "C", pid: 0, name: "memory", ts: at(time), args });
+  });
+  return { traceEvents: events, displayTimeUnit: "ms" };
+}

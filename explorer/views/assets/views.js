@@ -1,0 +1,89 @@
+// One plan in every view. The report and the widget both draw through here, from the data of data.py.
+
+class Views {
+  /** `actions` has what a click can ask for: `pickPlan`, `pickMesh`, `pickRecipe` and `explain`, each optional. */
+  constructor(root, graph, actions) {
+    this.part = (name) => root.querySelector(`[data-part="${name}"]`);
+    this.graph = linked(graph);
+    this.actions = actions;
+    this.node = graph.first;
+    this.tradeoffs = new Tradeoffs(this);
+    this.views = [new Timeline(this), new Tree(this), new Selected(this), new Runtime(this)];
+  }
+
+  show(plan) {
+    this.plan = plan;
+    plan.edges ??= edgesOf(plan);
+    for (const view of this.views) view.draw();
+  }
+
+  select(node) {
+    Object.assign(this, { node, picked: true });
+    for (const view of this.views) view.draw(true);
+  }
+
+  /** Markup that Python has rendered, and so escaped. */
+  fill(name, html) {
+    const part = this.part(name);
+    if (part.filledWith !== html) part.innerHTML = part.filledWith = html;
+  }
+
+  /** A row of buttons, of which one is pressed. */
+  onSwitch(name, handler) {
+    const buttons = [...this.part(name).children];
+    for (const button of buttons) {
+      button.onclick = () => {
+        for (const other of buttons) other.ariaPressed = other === button;
+        handler(button.value);
+      };
+    }
+  }
+
+  tensor(node) {
+    return this.plan.tensors[this.plan.tensor[node]];
+  }
+
+  /** Seconds in a step, for each of compute, recomputation and exposed communication. */
+  times(nodes) {
+    return this.plan.times.map((column) => sum(nodes.map((node) => column[node])) * NANOSECOND);
+  }
+}
+
+const NANOSECOND = 1e-9;
+
+/** Undoes `_deltas` of data.py. */
+function running(deltas) {
+  let total = 0;
+  return deltas.map((delta) => (total += delta));
+}
+
+/** Gives each module its parent and all the nodes below it, and each node its row. */
+function linked(graph) {
+  graph.rowOf = [];
+  graph.branches = [];
+  const link = (branch, parent) => {
+    graph.branches.push(Object.assign(branch, { parent }));
+    for (const row of branch.rows) {
+      row.branch = branch;
+      for (const node of row.nodes) graph.rowOf[node] = row;
+    }
+    branch.nodes = [...branch.rows.flatMap((row) => row.nodes), ...branch.children.flatMap((c) => link(c, branch))];
+    return branch.nodes;
+  };
+  link(graph.root, null);
+  return graph;
+}
+
+/** The edges on which a tensor changes its layout or dtype, by the node at either end. */
+function edgesOf(plan) {
+  const sources = running(plan.converted.source);
+  const edges = running(plan.converted.user).map((user, i) => ({
+    user,
+    source: sources[i],
+    ...plan.conversions[plan.converted.conversion[i]],
+  }));
+  return { into: groupBy(edges, (edge) => edge.user), outOf: groupBy(edges, (edge) => edge.source) };
+}
+
+const chip = (placement) => el("span", { className: `explorer-${placement[0]}` }, placement);
+const repeats = (count) => (count > 1 ? ` ×${count}` : "");

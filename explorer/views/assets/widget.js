@@ -1,0 +1,49 @@
+// The views in a notebook. Python sends what to draw, and a click sends back what the user wants.
+
+let Plotly;
+
+/** Widgets share one copy. It is kept apart from `window.Plotly`, which another output may replace. */
+async function loadPlotly() {
+  const url = URL.createObjectURL(new Blob([await unpack(PACKED_PLOTLY)], { type: "text/javascript" }));
+  await import(url);
+  URL.revokeObjectURL(url);
+  return window.Plotly;
+}
+
+async function render({ model, el: root }) {
+  Plotly = await (window.explorerPlotly ??= loadPlotly());
+  const ask = (action) => (value) => model.send({ action, value });
+  const read = async (name) => JSON.parse(await unpack(model.get(name)));
+  root.innerHTML = model.get("skeleton");
+  root.classList.add("explorer-live");
+  const views = new Views(root, await read("graph"), {
+    pickPlan: (point) => ask("budget")(point.budget),
+    pickMesh: (mesh) => ask("mesh")(mesh.name),
+    pickRecipe: (point) => ask("recipe")(point.recipe),
+    explain: ask("explain"),
+  });
+  root.addEventListener("click", ({ target }) => {
+    const { action, value } = target.closest("[data-action]")?.dataset ?? {};
+    if (action) ask(action)(value);
+  });
+  // Typing in the search box is not a command to the notebook.
+  views.part("search").addEventListener("keydown", (event) => event.stopPropagation());
+
+  const drawers = {
+    async detail() {
+      const packed = model.get("detail");
+      const plan = await read("detail");
+      if (packed === model.get("detail")) views.show(plan);
+    },
+    parts: () => Object.entries(model.get("parts")).forEach(([name, html]) => views.fill(name, html)),
+    curve: () => views.tradeoffs.drawCurve(model.get("curve")),
+    meshes: () => views.tradeoffs.drawMeshes(model.get("meshes")),
+  };
+  for (const [name, draw] of Object.entries(drawers)) {
+    model.on(`change:${name}`, draw);
+    draw();
+  }
+  ask("shown")(null);
+}
+
+export default { render };

@@ -1,0 +1,136 @@
+"""What the widget works out after it has shown a plan: the recipes, the curve, other meshes and alternatives."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from explorer.errors import ExplorerError
+from explorer.hardware import Cluster
+from explorer.plan.outline import outline_of
+from explorer.plan.plan import Plan
+from explorer.solver.again import solve_again
+from explorer.solver.explain import Explanation, explaining, placed_by
+from explorer.solver.solve import default_budget, least_memory, solve
+from explorer.solver.sweeps import meshes_of
+from explorer.views.canvas import Canvas
+from explorer.views.data import Data
+from explorer.views.fragments import explanation_html, rival_changes_html
+from explorer.views.rivals import RecipeShelf, Rivals, mesh_name, point, rejections
+from explorer.views.worker import Job, Worker
+
+_CURVE_STEPS = 8
+
+
+class Context:
+    """Owns the plan on screen, and never draws beside it what was worked out for an earlier one.
+
+    Its jobs go one solve at a time, and not through `frontier` or `compare_meshes`, so that each result is drawn as it
+    comes, and so that they can stand back for the `solver` that answers the controls.
+    """
+
+    def __init__(self, canvas: Canvas, solver: Worker, on_error: Callable[[Exception], None]) -> None:
+        self.canvas = canvas
+        self.plan: Plan
+        self.explanation: Explanation | None = None
+        self.baseline: str | None = None
+        self.all_meshes = False
+        self.watched = False  # with no front end, nobody would see any of it
+        self._lock = threading.RLock()
+        self._explainer = Worker(on_error, after=[solver])
+        self._comparer = Worker(on_error, after=[solver, self._explainer])
+        self._shelf = RecipeShelf()
+        self._curves: dict[Hashable, list[Data]] = {}
+
+    def show(self, plan: Plan, detail: str, remark: str) -> None:
+        self._explainer.cancel()
+        with self._lock, self.canvas.hold_sync():
+            self.plan, self.explanation, self.canvas.detail = plan, None, detail
+            self.canvas.fill(explanation=remark, changes="")
+            self._draw_rivals(plan, self._shelf.known(plan))
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._draw_meshes(self.plan, [], "Solving on each mesh…")
+        if self.watched:
+            self._comparer.submit(self._compare(self.plan))
+
+    def explain(self, ids: list[int]) -> None:
+        self._explainer.submit(self._explain(self.plan, ids))
+
+    @contextmanager
+    def _drawing(self, plan: Plan) -> Iterator[bool]:
+        with self._lock, self.canvas.hold_sync():
+            yield plan is self.plan
+
+    def _compare(self, plan: Plan) -> Job:
+        yield from self._shelf.pricing(plan)
+        rivals = self._shelf.rivals(plan)
+        changes = rival_changes_html(plan, rivals, self.baseline)
+        with self._drawing(plan) as current:
+            if current:
+                self.canvas.fill(changes=changes)
+                self._draw_rivals(plan, rivals)
+        if self.all_meshes:
+            yield from self._solve_meshes(plan)
+        if (key := problem_of(plan.cluster, plan.options)) not in self._curves:
+            curve: list[Data] = []
+            for found in _budget_sweep(plan):
+                curve = sorted([*curve, point(found)], key=lambda each: each["peak"])
+                self._draw_curve(plan, rivals, curve, pending=True)
+                yield
+            self._curves[key] = curve
+            self._draw_curve(plan, rivals, curve, pending=False)
+
+    def _solve_meshes(self, plan: Plan) -> Job:
+        points, rejected = [], []
+        for cluster in meshes_of(plan.cluster):
+            yield
+            try:
+                points.append(point(solve(plan.graph, cluster, **plan.options)))
+            except ExplorerError as error:
+                rejected.append((cluster, str(error)))
+            self._draw_meshes(plan, points, "Solving on each mesh…")
+        self._draw_meshes(plan, points, rejections(rejected))
+
+    def _explain(self, plan: Plan, ids: list[int]) -> Job:
+        nodes = list(dict.fromkeys(placed_by(plan.graph, plan.graph.nodes[node]) for node in ids))
+        name = nodes[0].name if len(nodes) == 1 else outline_of(plan.graph).row_of[nodes[0].id].name
+        for explanation in explaining(plan, name, nodes):
+            with self._drawing(plan) as current:
+                if current:
+                    self.explanation = explanation
+                    self.canvas.fill(explanation=explanation_html(explanation, pinnable=True))
+            yield
+
+    def _draw_rivals(self, plan: Plan, rivals: Rivals) -> None:
+        curve = self._curves.get(problem_of(plan.cluster, plan.options))
+        self.canvas.draw_headline(plan, rivals, self.baseline)
+        self._draw_curve(plan, rivals, curve or [], pending=curve is None)
+
+    def _draw_curve(self, plan: Plan, rivals: Rivals, curve: list[Data], pending: bool) -> None:
+        with self._drawing(plan) as current:
+            if current:
+                remark = "Solving the recipes and other budgets…" if pending else ""
+                self.canvas.curve = rivals.tradeoff(plan) | {"curve": curve, "pending": remark}
+
+    def _draw_meshes(self, plan: Plan, points: list[Data], remark: str) -> None:
+        ranked = sorted(points, key=lambda each: each["time"])
+        meshes = {"meshes": ranked, "current": mesh_name(plan.cluster.mesh), "remark": remark}
+        with self._drawing(plan) as current:
+            if current:
+                self.canvas.meshes = meshes if self.all_meshes else {}
+
+
+def _budget_sweep(plan: Plan) -> Iterator[Plan]:
+    """The two ends first. A time limit may leave it short."""
+    with suppress(ExplorerError):
+        yield (fastest := solve_again(plan, memory_budget=max(plan.memory_budget, default_budget(plan.cluster.gpu))))
+        least = least_memory(plan.graph, plan.cluster, **plan.options)
+        for step in range(_CURVE_STEPS if least < fastest.peak_memory else 0):
+            yield solve_again(plan, memory_budget=least + (fastest.peak_memory - least) * step // _CURVE_STEPS)
+
+
+def problem_of(cluster: Cluster, options: dict[str, Any]) -> Hashable:
+    """Equal for settings that differ only in the budget."""
+    return cluster, repr(options | {"memory_budget": None})

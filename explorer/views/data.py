@@ -1,0 +1,165 @@
+"""A graph and a plan as the plain data that the scripts draw.
+
+Times in long columns are whole nanoseconds, and rising columns hold their differences. Repeated blocks then give
+repeated numbers, which pack into almost nothing.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+from explorer.graph import Graph, ops
+from explorer.plan.charges import KINDS, charges
+from explorer.plan.outline import Branch, Row, outline_of
+from explorer.plan.plan import Plan
+from explorer.plan.roles import node_layouts
+from explorer.plan.sentence import listed
+from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Store
+from explorer.schedule.simulator import Simulation
+from explorer.sharding.layout import Layout, Shape
+from explorer.views.lanes import lanes_of
+
+T = TypeVar("T", bound=Hashable)
+Data = dict[str, Any]
+
+
+class _Table(dict[T, int], Generic[T]):
+    """Numbers each distinct value as it is first looked up."""
+
+    def __missing__(self, key: T) -> int:
+        return self.setdefault(key, len(self))
+
+
+def graph_data(graph: Graph) -> Data:
+    outline = outline_of(graph)
+
+    def row_data(row: Row) -> Data:
+        node = graph.nodes[row.nodes[0]]
+        return vars(row) | {
+            "op": ops.short_name(node.op),
+            "phase": node.phase,
+            "source": node.source,
+            "dtype": graph.parameters[node.name].dtype if node.op == "parameter" else node.dtype,
+            "size": (node.outputs or node.inputs)[0].numel,
+        }
+
+    def branch_data(branch: Branch) -> Data:
+        return {
+            "label": branch.label,
+            "name": branch.name,
+            "all": len(branch.paths),
+            "count": len(branch.paths) // len(branch.parent.paths) if branch.parent else 1,
+            "rows": [row_data(row) for row in branch.rows],
+            "children": [branch_data(child) for child in branch.children],
+        }
+
+    weights = [graph.nodes[parameter.node] for parameter in graph.parameters.values()]
+    largest = max(weights, key=lambda n: n.outputs[0].numel * len(outline.row_of[n.id].nodes), default=graph.nodes[0])
+    return {
+        "names": [node.name for node in graph.nodes],
+        "inputs": [[graph.producer[value.id].id for value in node.inputs] for node in graph.nodes],
+        "root": branch_data(outline.root),
+        "first": largest.id,
+    }
+
+
+def plan_data(plan: Plan) -> Data:
+    graph, mesh = plan.graph, plan.cluster.shape
+    tensors: _Table[tuple[Shape, Layout]] = _Table()
+    layouts = node_layouts(plan)
+    times = {kind: [0.0] * len(graph.nodes) for kind in KINDS}
+    phases = {name: dict.fromkeys(KINDS, 0.0) for name, section in plan.program.sections.items() if section}
+    for node, section, kind, time in charges(plan):
+        times[kind][node.id] += time
+        phases[section][kind] += time
+    return {
+        "axes": plan.cluster.axis_names,
+        "mesh": mesh,
+        "budget": plan.memory_budget,
+        "microSteps": plan.settings.grad_accum,
+        "tensor": [tensors[node.shape, layouts[node.id]] for node in graph.nodes],
+        "times": [_nanoseconds(column) for column in times.values()],
+        "phases": {name: list(by_kind.values()) for name, by_kind in phases.items()},
+        **_edges(plan, tensors),
+        "tensors": [
+            layout._asdict()
+            | {
+                "shape": shape,
+                "local": layout.local_shape(shape, mesh),
+                "placements": [layout.placement(axis) for axis in range(len(mesh))],
+            }
+            for shape, layout in tensors
+        ],
+        "timelines": {"before": _timeline(plan, plan.before_overlap), "after": _timeline(plan, plan.simulation)},
+    }
+
+
+def _edges(plan: Plan, tensors: _Table[tuple[Shape, Layout]]) -> Data:
+    """The edges on which a tensor is converted. Users that share a conversion each have it."""
+    graph, buffers, names = plan.graph, plan.program.buffers, plan.cluster.axis_names
+    conversions: _Table[tuple[int, int, tuple[str, ...], str]] = _Table()
+    made: dict[int, tuple[int, int]] = {}  # by buffer: the node that it is from, and the conversion
+    edges: dict[tuple[int, int, int], None] = {}
+    for section, instructions in plan.program.sections.items():
+        for instruction in instructions:
+            if isinstance(instruction, Convert):
+                for part in instruction.parts:
+                    source = graph.producer[value := buffers[part.source].value]
+                    shape = next(output.shape for output in source.outputs if output.id == value)
+                    before, after = (tensors[shape, buffers[end].layout] for end in (part.source, part.target))
+                    steps = [(f"{s.kind} over {listed(names[a] for a in s.axes)}", s.is_collective) for s in part.steps]
+                    what = (
+                        f"{', then '.join(text for text, _ in steps) or 'cast'}, as {part.wire_dtype}, in the {section}"
+                    )
+                    collectives = tuple(text for text, is_collective in steps if is_collective)
+                    made[part.target] = source.id, conversions[before, after, collectives, what]
+            elif isinstance(instruction, Compute | Store):
+                used = instruction.inputs if isinstance(instruction, Compute) else (instruction.buffer,)
+                node = graph.nodes[instruction.node]
+                # A gradient's reduction is shown with its weight too.
+                users = (node.id, node.args["target"]) if node.op == "gradient" else (node.id,)
+                edges.update(((user, *made[buffer]), None) for buffer in used if buffer in made for user in users)
+    user_of, source_of, conversion_of = ([edge[column] for edge in edges] for column in range(3))
+    return {
+        "converted": {"user": _deltas(user_of), "source": _deltas(source_of), "conversion": conversion_of},
+        "conversions": [
+            dict(zip(("before", "after", "collectives", "what"), each, strict=True)) for each in conversions
+        ],
+    }
+
+
+def _timeline(plan: Plan, simulation: Simulation) -> Data:
+    kinds: _Table[tuple[str, str]] = _Table()
+    lanes = []
+    for name, spans in lanes_of(plan, simulation).items():
+        ends = [0.0, *(span.end for span in spans)]
+        lanes.append(
+            {
+                "name": name,
+                "node": _deltas(span.node for span in spans),
+                "kind": [kinds[span.kind, span.what] for span in spans],
+                "gap": _nanoseconds(span.start - end for span, end in zip(spans, ends, strict=False)),
+                "time": _nanoseconds(span.end - span.start for span in spans),
+            }
+        )
+    times, sizes = zip(*simulation.memory, strict=True)
+    return {
+        "lanes": lanes,
+        "kinds": [{"kind": kind, "what": what} for kind, what in kinds],
+        "memory": {
+            "time": _nanoseconds(_deltas(times)),
+            "bytes": dict(zip(MEMORY_KINDS, map(_deltas, zip(*sizes, strict=True)), strict=True)),
+        },
+        "end": times[-1],
+        "peak": sum(simulation.peak.values()),
+        "step": simulation.step_time,
+        "exposed": simulation.exposed_comm_time,
+    }
+
+
+def _deltas(numbers: Iterable[Any]) -> list[Any]:
+    return [after - before for before, after in itertools.pairwise([0, *numbers])]
+
+
+def _nanoseconds(times: Iterable[float]) -> list[int]:
+    return [round(time * 1e9) for time in times]

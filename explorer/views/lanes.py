@@ -1,0 +1,93 @@
+"""A simulation as lanes of spans: one for compute, and one for each mesh axis."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from explorer.plan.charges import owners
+from explorer.plan.plan import Plan
+from explorer.plan.sentence import listed
+from explorer.schedule.program import Compute, Convert, Update
+from explorer.schedule.simulator import Event, Simulation
+from explorer.units import format_bytes
+
+_LIMITS = {
+    "dependency": "its data is ready no sooner, or needed at once",
+    "memory": "the memory budget keeps it from starting sooner",
+    "collective": "another collective is in its way",
+}
+_ROUNDING = 1e-12
+
+
+class Span(NamedTuple):
+    """`kind` is a key of `theme.COLOURS`."""
+
+    start: float
+    end: float
+    node: int
+    kind: str
+    what: str
+
+
+def lanes_of(plan: Plan, simulation: Simulation) -> dict[str, list[Span]]:
+    """No two spans of a lane overlap. A collective over two axes is in the lanes of both."""
+    names = plan.cluster.axis_names
+    compute = list(_stalls(plan, simulation))
+    copies: list[Span] = []
+    on_axis = defaultdict(list)
+    for event in simulation.events:
+        instruction, node = event.instruction, owners(plan, event)[0].id
+        if event.task.link:
+            for axis in event.task.axes:
+                on_axis[axis].append(Span(event.start, event.end, node, "communication", _collective(plan, event)))
+        elif isinstance(instruction, Compute):
+            kind, what = ("recompute", "recomputed") if instruction.recomputed else (event.section, event.section)
+            compute.append(Span(event.start, event.end, node, kind, what))
+        elif isinstance(instruction, Update):
+            compute.append(Span(event.start, event.end, node, "optimizer", "optimizer step"))
+        else:
+            (copies if event.background else compute).append(Span(event.start, event.end, node, "copy", "cast or copy"))
+    lanes = _apart("compute", compute)
+    for axis, size in enumerate(plan.cluster.shape):
+        if size > 1:
+            lanes |= _apart(f"over {names[axis]}", on_axis[axis])
+    return lanes | (_apart("copies beside", copies) if copies else {})
+
+
+def _collective(plan: Plan, event: Event) -> str:
+    task, instruction = event.task, event.instruction
+    others = len(instruction.riders) if isinstance(instruction, Convert) else 0
+    axes = listed(plan.cluster.axis_names[axis] for axis in task.axes)
+    return f"{task.kind} of {format_bytes(task.nbytes)} over {axes}" + (
+        f", in a bucket of {others + 1}" if others else ""
+    )
+
+
+def _stalls(plan: Plan, simulation: Simulation) -> Iterator[Span]:
+    """The stalls, each cut among the collectives that it is charged to."""
+    waited = [event for event in simulation.events if event.exposed]
+    waited.sort(key=lambda event: event.end)
+    ends, left = [event.end for event in waited], [event.exposed for event in waited]
+    for start, end in simulation.stalls:
+        index = bisect.bisect_right(ends, start)
+        while index < len(waited) and end - start > _ROUNDING:
+            event = waited[index]
+            if (time := min(left[index], end - start)) > _ROUNDING:
+                what = f"waiting for {_collective(plan, event)}"
+                if simulation is plan.simulation and isinstance(event.instruction, Convert):
+                    what += f": {_LIMITS[event.instruction.limit]}"
+                yield Span(start, start + time, owners(plan, event)[0].id, "exposed", what)
+                start += time
+                left[index] -= time
+            index += 1
+
+
+def _apart(name: str, spans: list[Span]) -> dict[str, list[Span]]:
+    lanes: list[list[Span]] = [[]]
+    for span in sorted(spans):
+        free = next((lane for lane in lanes if not lane or lane[-1].end <= span.start + 2 * _ROUNDING), None)
+        if free is None:
+            lanes.append(free := [])
+        free.append(span)
+    return {f"{name} ({index + 1})" if index else name: lane for index, lane in enumerate(lanes)}

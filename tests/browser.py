@@ -1,0 +1,97 @@
+"""Chromium, and a JupyterLab on loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import sync_playwright
+
+from tests.helpers import needs
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 180_000  # milliseconds, for a busy machine
+BARS = ".barlayer .point path"
+
+
+@contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    needs(path, "chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+
+
+def watched_page(browser, **options):
+    """A page at a laptop's width. Its `problems` are its errors and warnings, and `requests` all that it fetched."""
+    page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
+    page.set_default_timeout(PATIENCE)
+    page.problems, page.requests_made = [], []
+    page.on("console", lambda message: message.type in ("error", "warning") and page.problems.append(message.text))
+    page.on("pageerror", lambda error: page.problems.append(error.stack or error.message))
+    page.on("request", lambda request: page.requests_made.append(request.url))
+    return page
+
+
+def part(scope, name):
+    return scope.locator(f'[data-part="{name}"]')
+
+
+def point_at(page, element):
+    """plotly lays a transparent layer over its shapes, so the pointer goes to a shape's place."""
+    element.evaluate("(shape) => shape.closest('.js-plotly-plot').scrollIntoView({block: 'center'})")
+    box = element.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.move(x, y, steps=3)
+    return x, y
+
+
+def click_on(page, element):
+    point_at(page, element)
+    page.locator(".hoverlayer .hovertext").first.wait_for(state="attached")
+    page.mouse.down()
+    page.mouse.up()
+
+
+@contextmanager
+def jupyterlab(folder, cells):
+    """The address of a notebook with these cells, which is `view.ipynb` in the folder."""
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel)
+    nbformat.write(notebook, folder / "view.ipynb")
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--IdentityProvider.token=test",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    homes = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"), str(folder))
+    environment = os.environ | homes | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment) as server:
+        try:
+            while not (found := [path for path in folder.glob("jpserver-*.json") if path.stat().st_size]):
+                assert server.poll() is None
+                time.sleep(0.2)
+            yield f"{json.loads(found[0].read_text())['url']}doc/tree/view.ipynb?token=test"
+        finally:
+            server.terminate()
+
+
+def run_all(page, url):
+    page.goto(url)
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+    command(page, "notebook:run-all-cells")
+
+
+def command(page, name, **arguments):
+    page.evaluate("([name, args]) => void window.jupyterapp.commands.execute(name, args)", [name, arguments])
