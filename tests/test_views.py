@@ -168,10 +168,10 @@ def test_the_trace_has_the_timeline_and_no_slices_that_overlap(tmp_path):
 
 def test_a_loaded_plan_has_a_report_where_the_solver_is_missing(tmp_path, monkeypatch):
     plan = explorer.load(explorer.solve(mlp_graph(64, 64, 64), h100s(2)).save(tmp_path / "plan.json"))
-    assert "Against the best recipe" in plan.to_html(tmp_path / "report.html").read_text()
+    assert "against the best recipe" in plan.to_html(tmp_path / "report.html").read_text()
     monkeypatch.setitem(sys.modules, "explorer.solver.baselines", None)
     report = plan.to_html(tmp_path / "report.html").read_text()
-    assert format_time(plan.step_time) in report and "Against the best recipe" not in report
+    assert format_time(plan.step_time) in report and "against the best recipe" not in report
 
 
 def test_a_stock_plan_shows_what_it_gives_up():

@@ -51,12 +51,16 @@ class Explanation:
     name: str
     nodes: tuple[Node, ...]
     alternatives: tuple[Alternative, ...]
+    untried: int = 0
 
     @property
     def summary(self) -> str:
         own, *others = self.alternatives
-        count = f" (the first of {len(self.nodes)} that are pinned together)" if len(self.nodes) > 1 else ""
-        text = f"{self.name} {list(self.nodes[0].shape)}{count} is {placed(own.placement)}."
+        count = f" ×{len(self.nodes)}" if len(self.nodes) > 1 else ""
+        text = f"{self.name} {list(self.nodes[0].shape)}{count} is {placed(own.placement)}"
+        text += "." if len(_placements(self.plan, self.nodes)) == 1 else " in the first, and not in all."
+        if self.untried:
+            return f"{text} Solving with each of {self.untried} more placements pinned…"
         if not (costs := [other.cost for other in others if other.cost is not None]):
             return f"{text} No other placement {'gives a plan' if others else 'is possible'}."
         if min(costs) < 0:
@@ -104,7 +108,7 @@ def explain(plan: Plan, name: str) -> Explanation:
 
 def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explanation]:
     """An explanation that grows by one alternative, and so by one solve, at a time."""
-    own = node_layouts(plan)[nodes[0].id].placements(plan.cluster.axis_names)
+    own, *mixed = _placements(plan, nodes)
     kept, globs = _pins_without(plan, nodes), _globs(plan.graph, name, nodes)
 
     def priced(placement: dict[str, str], found: Plan | None = None) -> Alternative:
@@ -119,14 +123,19 @@ def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explana
         figures = found.step_time, found.step_time - plan.step_time, found.peak_memory, found.exposed_comm_time
         return Alternative(placement, found is plan, *figures, "", pins)
 
-    found, others = [priced(own, plan)], _other_placements(plan, nodes[0], own)
+    found, others = [priced(own, plan)], _other_placements(plan, nodes[0], own) + ([own] if mixed else [])
     with progress("Trying placements", len(others)) as bar:
         for placement in others:
-            yield Explanation(plan, name, tuple(nodes), tuple(found))
+            yield Explanation(plan, name, tuple(nodes), tuple(found), len(others) + 1 - len(found))
             found.append(priced(placement))
             found.sort(key=lambda each: (not each.chosen, each.cost is None, each.cost))
             bar.advance()
     yield Explanation(plan, name, tuple(nodes), tuple(found))
+
+
+def _placements(plan: Plan, nodes: Sequence[Node]) -> list[dict[str, str]]:
+    layouts = node_layouts(plan)
+    return [layout.placements(plan.cluster.axis_names) for layout in dict.fromkeys(layouts[node.id] for node in nodes)]
 
 
 def _named(graph: Graph, name: str) -> list[Node]:

@@ -9,12 +9,12 @@ from IPython.display import HTML, DisplayHandle, display
 
 from explorer.graph import Graph
 from explorer.plan.plan import Plan
-from explorer.views.data import Data, graph_data
+from explorer.views.data import graph_data
 from explorer.views.fragments import headline_html, inputs_html
 from explorer.views.markup import asset, packed_json, render, script, styled
 from explorer.views.page import packed_plotly
 from explorer.views.report import SCRIPTS
-from explorer.views.rivals import Rivals, point
+from explorer.views.rivals import Rivals
 
 
 class Canvas(anywidget.AnyWidget):
@@ -38,19 +38,8 @@ class Canvas(anywidget.AnyWidget):
     def draw_headline(self, plan: Plan, rivals: Rivals, baseline: str | None) -> None:
         self.headline.value = str(headline_html(plan, rivals, baseline))
         self.fill(inputs=inputs_html(plan))
-
-    def update_snapshots(self) -> None:
         for handle in self._snapshots:
             handle.update(self._snapshot_html())
-
-    def draw_curve(self, plan: Plan, rivals: Rivals, curve: list[Data] | None) -> None:
-        self.curve = {
-            "curve": curve or [],
-            "recipes": rivals.points(),
-            "current": point(plan),
-            "budget": plan.memory_budget,
-            "pending": "" if curve is not None else "Solving for other budgets…",
-        }
 
     def fill(self, **parts: str) -> None:
         self.parts = self.parts | {name: str(html) for name, html in parts.items()}

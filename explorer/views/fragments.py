@@ -21,16 +21,16 @@ _MOST_PINS_SHOWN = 4
 
 
 def headline_html(plan: Plan, rivals: Rivals, recipe: str | None = None) -> Markup:
-    lines = [f"Every figure is a prediction, not a measurement. Assumed: {headline.assumptions(plan)}."]
+    lines = [f"Assumed: {headline.assumptions(plan)}."]
     if pins := [f"{glob} {placed(placement)}" for glob, placement in plan.request.pins.items()]:
         rest = f", and {len(pins) - _MOST_PINS_SHOWN} more" if len(pins) > _MOST_PINS_SHOWN else ""
         lines.append(f"Pinned: {'; '.join(pins[:_MOST_PINS_SHOWN])}{rest}.")
-    figures = headline.figures(plan) + rivals.figures(plan, recipe)
     return render(
         "head.html",
         title=headline.title(plan),
         sentence=sentence(plan),
-        figures=[figure._replace(label=f"{figure.label}, predicted") for figure in figures],
+        caption="Predicted, not measured",
+        figures=headline.figures(plan) + rivals.figures(plan, recipe),
         lines=lines,
         notes=plan.notes,
     )
@@ -49,9 +49,9 @@ def rival_changes_html(plan: Plan, rivals: Rivals, recipe: str | None = None) ->
     return changes_html(baseline.diff(plan), f"From {headline.recipe_name(baseline)}{over} to this plan")
 
 
-def explanation_html(explanation: "Explanation", *, pinnable: bool = False, pending: bool = False) -> Markup:
+def explanation_html(explanation: "Explanation", *, pinnable: bool = False) -> Markup:
     axes = explanation.plan.cluster.axis_names
-    return render("explanation.html", explanation=explanation, axes=axes, pinnable=pinnable, pending=pending)
+    return render("explanation.html", explanation=explanation, axes=axes, pinnable=pinnable)
 
 
 def inputs_html(plan: Plan) -> Markup:

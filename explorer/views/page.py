@@ -78,7 +78,7 @@ def page_of(
         if isinstance(section.content, go.Figure):
             plots[index] = json.loads(section.content.to_json())
             plots[index]["layout"].pop("template", None)
-    head = render("head.html", title=title, sentence=sentence, figures=figures, lines=(), notes=notes)
+    head = render("head.html", title=title, sentence=sentence, caption="", figures=figures, lines=(), notes=notes)
     return Page(title, head, render("sections.html", sections=sections, plots=plots), ["sections"], plots)
 
 

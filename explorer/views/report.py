@@ -17,7 +17,7 @@ from explorer.views.data import Data, graph_data, plan_data
 from explorer.views.fragments import headline_html, inputs_html, rival_changes_html
 from explorer.views.markup import packed_json, render
 from explorer.views.page import Page
-from explorer.views.rivals import Rivals, mesh_name, point, rivals_of
+from explorer.views.rivals import RecipeShelf, Rivals, mesh_name, rejections
 
 SCRIPTS = ("views", "spans", "timeline", "tree", "mesh", "selected", "runtime", "tradeoffs")
 
@@ -33,7 +33,7 @@ def notebook_html(thing: Plan | Sweep) -> str:
 def _page(thing: Plan | Sweep) -> Page:
     plans = [thing] if isinstance(thing, Plan) else list(thing)
     first = len(plans) - 1 if isinstance(thing, Frontier) else 0
-    shown, controls = plans[first], Markup()
+    shown, controls, shelf = plans[first], Markup(), RecipeShelf()
     with progress("Writing the report", len(plans) * (1 + isinstance(thing, Frontier))) as bar:
         rows = {shown.tf32: plans}
         if isinstance(thing, Frontier):
@@ -50,7 +50,7 @@ def _page(thing: Plan | Sweep) -> Page:
                 if plan is not shown and (key := (id(plan.program), plan.memory_budget)) not in details:
                     details[key] = packed_json(plan_data(plan))
                 found.append(
-                    _entry(plan, rivals_of(plan)) | {"detail": plan_data(plan) if plan is shown else details[key]}
+                    _entry(plan, shelf.rivals(plan)) | {"detail": plan_data(plan) if plan is shown else details[key]}
                 )
                 bar.advance()
             entries[tf32] = {"plans": found, **_tradeoffs(thing, found)}
@@ -65,18 +65,14 @@ def _entry(plan: Plan, rivals: Rivals) -> Data:
         "changes": rival_changes_html(plan, rivals),
         "inputs": inputs_html(plan),
     }
-    return {"html": html, "current": point(plan), "budget": plan.memory_budget, "recipes": rivals.points()}
+    return {"html": html, **rivals.tradeoff(plan)}
 
 
 def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:
     points = [entry["current"] | {"index": index} for index, entry in enumerate(entries)]
     if isinstance(thing, MeshComparison):
-        return {"curve": [], "meshes": {"meshes": points, "remark": rejections(thing)}}
+        return {"curve": [], "meshes": {"meshes": points, "remark": rejections(thing.rejected)}}
     return {"curve": points if isinstance(thing, Frontier) else []}
-
-
-def rejections(comparison: MeshComparison) -> str:
-    return " ".join(f"On {mesh_name(c.mesh)}, {why.splitlines()[0].rstrip('.')}." for c, why in comparison.rejected)
 
 
 def _with_tf32_flipped(plan: Plan) -> Plan:

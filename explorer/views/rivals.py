@@ -1,14 +1,19 @@
 """The plans that a plan is shown beside: the recipes, and for stock PyTorch the free search."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from explorer.errors import ExplorerError
+from explorer.hardware import Cluster
 from explorer.plan.headline import Figure, percent, recipe_name
 from explorer.plan.plan import Plan
 from explorer.plan.sentence import sentence
+from explorer.schedule.pricing import StepSettings
 from explorer.units import format_bytes, format_time
 from explorer.views.data import Data
+
+_KEPT = 2  # sets of recipes: one for each side of the tf32 toggle
 
 
 @dataclass(frozen=True)
@@ -27,38 +32,65 @@ class Rivals:
     def figures(self, plan: Plan, recipe: str | None = None) -> list[Figure]:
         found = []
         if baseline := self.baseline(plan.memory_budget, recipe):
-            label = f"Against {recipe or 'the best recipe'}"
+            label = f"Time against {recipe or 'the best recipe'}"
             if baseline.peak_memory > plan.memory_budget:
                 need = f"{recipe_name(baseline)} needs {format_bytes(baseline.peak_memory, round_up=True)}"
                 found.append(Figure(label, "does not fit" if recipe else "none fits", need))
             else:
                 found.append(_against(label, plan, baseline, recipe_name(baseline)))
         if self.free:
-            found.append(_against("Against the free search", plan, self.free, "with Explorer's runtime"))
+            found.append(_against("Time against the free search", plan, self.free, "with Explorer's runtime"))
         return found
 
-    def points(self) -> list[Data]:
-        return [point(plan, recipe_name(plan)) | {"recipe": plan.request.recipe} for plan in self.recipes]
+    def tradeoff(self, plan: Plan) -> Data:
+        recipes = [point(each, recipe_name(each)) | {"recipe": each.request.recipe} for each in self.recipes]
+        return {"current": point(plan), "budget": plan.memory_budget, "recipes": recipes}
 
 
 def _against(label: str, plan: Plan, other: Plan, name: str) -> Figure:
     change = plan.step_time / other.step_time - 1 if other.step_time else 0.0
-    value = "the same" if abs(change) < 5e-4 else f"{percent(abs(change))} {'more' if change > 0 else 'less'} time"
+    value = "the same" if abs(change) < 5e-4 else f"{percent(abs(change))} {'more' if change > 0 else 'less'}"
     return Figure(label, value, f"{name}: {format_time(other.step_time)}")
 
 
-def rivals_of(plan: Plan) -> Rivals:
-    """Those that can't be solved here are left out: a loaded plan may be where the solver is not."""
-    recipes: list[Plan] = []
-    free = None
-    with suppress(ImportError, ExplorerError):
-        from explorer.solver.again import solve_again
-        from explorer.solver.baselines import recipe_plans
+class RecipeShelf:
+    """The recipes, which no budget or pin changes, priced once for many plans of one graph.
 
-        recipes = recipe_plans(plan)
-        if plan.request.target == "fsdp2" and plan.gap is not None:
-            free = solve_again(plan, target="explorer")
-    return Rivals(tuple(recipes), free)
+    What can't be solved is left out: a loaded plan may be where the solver is not.
+    """
+
+    def __init__(self) -> None:
+        self._recipes: dict[tuple[Cluster, StepSettings], tuple[Plan, ...]] = {}
+
+    def known(self, plan: Plan) -> Rivals:
+        return Rivals(self._recipes.get((plan.cluster, plan.settings), ()))
+
+    def pricing(self, plan: Plan) -> Iterator[None]:
+        """Pauses after each recipe."""
+        if (key := (plan.cluster, plan.settings)) in self._recipes:
+            return
+        found = []
+        with suppress(ImportError):
+            from explorer.solver.baselines import recipe_plans
+
+            for recipe in recipe_plans(plan):
+                found.append(recipe)
+                yield
+        self._recipes = dict([*self._recipes.items(), (key, tuple(found))][-_KEPT:])
+
+    def rivals(self, plan: Plan) -> Rivals:
+        for _ in self.pricing(plan):
+            pass
+        if plan.request.target == "fsdp2":
+            with suppress(ImportError, ExplorerError):
+                from explorer.solver.again import solve_again
+
+                return replace(self.known(plan), free=solve_again(plan, target="explorer", recipe=None))
+        return self.known(plan)
+
+
+def rejections(rejected: Iterable[tuple[Cluster, str]]) -> str:
+    return " ".join(f"On {mesh_name(cluster.mesh)}, {why.splitlines()[0].rstrip('.')}." for cluster, why in rejected)
 
 
 def point(plan: Plan, text: str = "") -> Data:

@@ -13,6 +13,7 @@ COLOURS = {
     "communication": GREEN,
     "copy": PINK,
     "exposed": RED,
+    "mark": "#9B4DFF",  # of what is selected, on a light page and on a dark one
 }
 MEMORY_COLOURS = {
     "weights": "#6655BB",

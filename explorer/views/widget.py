@@ -49,7 +49,8 @@ class Explorer(widgets.VBox):
         self._failure: list[Exception] = []
         self._canvas, self.controls = Canvas(graph), Controls(plan, self._change)
         self.slider, self.toggle = self.controls.slider, self.controls.toggle
-        self._solver, self._context = Worker(self._fail), Context(self._canvas, self._fail)
+        self._solver = Worker(self._fail)
+        self._context = Context(self._canvas, self._solver, self._fail)
         canvas = self._canvas
         super().__init__([canvas.style, self.controls, canvas.status, canvas.headline, canvas])
         self._context.show(plan, packed_json(plan_data(plan)), "")

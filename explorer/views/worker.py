@@ -1,16 +1,17 @@
 """Work off the notebook's thread, of which only the latest matters."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 Job = Iterator[None]
 
 
 class Worker:
-    """A job is a generator. At each `yield` it is dropped if a later one has come."""
+    """A job is a generator. At each `yield` it is dropped if a later one has come, and stands back while the workers
+    that this one comes `after` are busy."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._on_error = on_error
+    def __init__(self, on_error: Callable[[Exception], None], after: Sequence["Worker"] = ()) -> None:
+        self._on_error, self._after = on_error, after
         self._lock = threading.Lock()
         self._next: Job | None = None
         self._idle = threading.Event()
@@ -40,6 +41,8 @@ class Worker:
                     return
             try:
                 for _ in job:
+                    for other in self._after:
+                        other.wait()
                     if self._next is not None or not threading.main_thread().is_alive():
                         break
             except Exception as error:

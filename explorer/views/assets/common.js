@@ -72,5 +72,3 @@ function plot(div, data, layout, events = {}) {
   const fit = () => div.clientWidth && div.clientWidth !== div.layout.width && Plotly.relayout(div, { width: div.clientWidth });
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(div);
 }
-
-const inkOf = (element) => getComputedStyle(element).color || "#80868f";

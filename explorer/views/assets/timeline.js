@@ -34,7 +34,9 @@ class Timeline {
 
   draw() {
     const { timeline, views } = this;
-    if (this.zoom && this.zoom[0] >= timeline.end) this.zoom = null;
+    // A zoom stays on its times, or where the step is now too short for those, on its share of the step.
+    if (this.zoom?.[0] >= timeline.end) this.zoom = this.zoom.map((time) => (time * timeline.end) / this.end);
+    this.end = timeline.end;
     const range = this.zoom ?? [0, timeline.end];
     [this.unit, this.scale] = unitOf(TIME_UNITS, timeline.end);
     const [unit, scale] = unitOf(BYTE_UNITS, timeline.peak);
@@ -139,7 +141,7 @@ class Timeline {
       x: marks.map((mark) => (mark.start + mark.time / 2) / this.scale),
       y: marks.map((mark) => mark.y - 0.45),
       marker: {
-        color: inkOf(this.views.part("timeline")),
+        color: COLOURS.mark,
         symbol: marks.map((mark) => (mark.node === node ? "triangle-down" : "triangle-down-open")),
         size: marks.map((mark) => (mark.node === node ? 11 : 5)),
         opacity: marks.map((mark) => (mark.node === node ? 1 : 0.5)),
@@ -156,7 +158,6 @@ class Timeline {
     const below = { type: "scatter", yaxis: "y2", legend: "legend2", hoverinfo: "skip" };
     const nameOf = (kind) => MEMORY_NAMES[kind] ?? kind;
     const parts = (i) => memory.sizes.map(([kind, sizes]) => `<br>${nameOf(kind)} ${formatBytes(sizes[i])}`).join("");
-    const ink = inkOf(this.views.part("timeline"));
     const budget = this.views.plan.budget;
     const peakTime = memory.times[totals.indexOf(peak)];
     return [
@@ -196,7 +197,7 @@ class Timeline {
         y: [peak / scale],
         name: `peak ${formatBytes(peak)}`,
         mode: "markers",
-        marker: { color: ink, symbol: "diamond", size: 8 },
+        marker: { color: COLOURS.mark, symbol: "diamond", size: 8 },
       },
     ];
   }

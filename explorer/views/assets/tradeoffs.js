@@ -29,7 +29,7 @@ class Tradeoffs {
       ...style,
     });
     const line = { mode: "lines+markers", line: { shape: "hv", color: COLOURS.compute }, marker: { size: 8 } };
-    const ring = { symbol: "circle-open", size: 17, color: inkOf(part("curve")), line: { width: 2 } };
+    const ring = { symbol: "circle-open", size: 17, color: COLOURS.mark, line: { width: 2 } };
     const names = [...new Set(recipes.map((recipe) => recipe.recipe))];
     const traces = [
       ...[...groupBy(near, (recipe) => recipe.recipe)].map(([name, points]) => {
@@ -57,7 +57,7 @@ class Tradeoffs {
     const beyond = recipes.length - near.length;
     part("curve-caption").textContent = [
       pending,
-      curve.length ? "Click a point of the curve to pick that plan." : "",
+      curve.length && !pending ? "Click a point of the curve to pick that plan." : "",
       !curve.length && !pending && alone ? "explorer.frontier(graph, cluster) draws the whole curve." : "",
       recipes.length ? "A recipe has a point for each setting of recomputation." : "",
       beyond ? `${beyond} of those need${beyond > 1 ? "" : "s"} more memory than is drawn.` : "",
