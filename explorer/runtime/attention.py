@@ -1,7 +1,7 @@
 """The graph's one attention op, on the device's fused kernels.
 
 The forward and backward are separate nodes, with the output and each row's log-sum-exp between them. Where no fused
-kernel offers that split, or there is dropout, the backward runs the forward again under autograd.
+kernel offers that split, or a GPU has dropout, the backward runs the forward again under autograd.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from explorer.runtime import attention_dropout
+
 aten = torch.ops.aten
 _ROW_ALIGNMENT = 32  # of the memory-efficient kernel's log-sum-exp
 _BIAS_ALIGNMENT = 16
@@ -20,7 +22,7 @@ _BIAS_ALIGNMENT = 16
 def pick_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool) -> str:
     """Depends on shapes and dtypes alone, so the forward and the backward agree."""
     if dropout_p:
-        return "autograd"
+        return "cpu_dropout" if q.device.type == "cpu" else "autograd"
     if q.device.type == "cpu":
         return "cpu" if q.shape[3] == v.shape[3] else "autograd"
     if torch.version.hip or q.dtype == torch.float64 or q.shape[3] % 8 or v.shape[3] % 8:
@@ -60,6 +62,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **
     q, k, v = _dense(query, key, value)
     causal, scale = options["is_causal"], options["scale"]
     match pick_kernel(q, k, v, mask, options["dropout_p"], causal):
+        case "cpu_dropout":
+            return attention_dropout.forward(q, k, v, mask, options["dropout_p"], causal, scale)
         case "cpu":
             return aten._scaled_dot_product_flash_attention_for_cpu(
                 q, k, v, 0.0, causal, attn_mask=_bias(mask, q, k), scale=scale
@@ -93,6 +97,8 @@ def attention_backward(
     grad, q, k, v, out = _dense(grad, query, key, value, out)
     causal, scale = options["is_causal"], options["scale"]
     kernel = pick_kernel(q, k, v, mask, options["dropout_p"], causal)
+    if kernel == "cpu_dropout":
+        return attention_dropout.backward(grad, (q, k, v), mask, mask_gradient, options["dropout_p"], causal, scale)
     if kernel == "autograd" or mask_gradient:
         return _by_autograd(grad, [q, k, v], mask, mask_gradient, options)
     if kernel == "cpu":

@@ -89,10 +89,6 @@ def pick_backward(box: Box, grad: Tensor, index: Tensor, dim: int, ignore_index:
     return [grad.new_zeros(shape_of(box)).scatter_(dim, local.unsqueeze(dim), grad.unsqueeze(dim))]
 
 
-def _unshared(statistic: Tensor) -> Tensor:
-    return statistic.unsqueeze(0)
-
-
 def _rows(node: Node, local: Local) -> slice | None:
     rows = local.inputs[0][0]
     return None if rows.stop - rows.start == node.inputs[0].shape[0] else rows
@@ -109,8 +105,8 @@ OWN_OPS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
     "explorer.pick_backward": lambda node, local: partial(pick_backward, local.outputs[0]),
     "explorer.rms_norm": lambda node, local: norms.rms_norm,
     "explorer.rms_norm_backward": lambda node, local: norms.rms_norm_backward,
-    "explorer.batch_norm": lambda node, local: partial(norms.batch_norm, local.share or _unshared),
-    "explorer.batch_norm_backward": lambda node, local: partial(norms.batch_norm_backward, local.share or _unshared),
+    "explorer.batch_norm": lambda node, local: partial(norms.batch_norm, local.share),
+    "explorer.batch_norm_backward": lambda node, local: partial(norms.batch_norm_backward, local.share),
 }
 _SPLIT_OPS: dict[str, Callable[..., Sequence[Tensor]]] = {
     "aten._log_softmax.default": norms.split_log_softmax,

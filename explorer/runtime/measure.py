@@ -52,24 +52,26 @@ def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
         with warnings.catch_warnings(record=True) as caught:  # no one sees a rank's output
             warnings.simplefilter("always", ExplorerWarning)
             own, loss, timeline = _run(plan, job, device)
-        everyone = [own] if alone else gather_on_first(own, device)
-        if not everyone:
+        figures = torch.tensor([own.peak_memory, *own.step_times], dtype=torch.float64, device=device)
+        dist.all_reduce(figures, dist.ReduceOp.MAX)
+        peak_memory, *step_times = figures.tolist()
+        parts = gather_on_first(own.parts, device) if job.check else []
+        if dist.get_rank():
             return None
-        step_times = tuple(map(max, zip(*(rank.step_times for rank in everyone), strict=True)))
         measured = Measured(
             mode=job.mode,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
             step_time=timeline.duration if alone else statistics.median(step_times),
-            step_times=() if alone else step_times,
-            peak_memory=max(rank.peak_memory for rank in everyone),
+            step_times=() if alone else tuple(step_times),
+            peak_memory=int(peak_memory),
             timeline=timeline,
             loss=None if alone else loss,
             warnings=tuple({str(w.message): None for w in caught if issubclass(w.category, ExplorerWarning)}),
             torch_version=str(torch.__version__),
         )
         if job.check:
-            _check(plan, job, measured, [part for rank in everyone for part in rank.parts], device)
+            _check(plan, job, measured, [part for rank in parts for part in rank], device)
         return measured
 
 

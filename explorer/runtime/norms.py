@@ -59,8 +59,19 @@ def _per_channel(x: Tensor) -> tuple[list[int], list[int], Tensor]:
     return [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2), count
 
 
-def batch_norm(share: Share, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Tensor]:
+def _scale(x: Tensor, weight: Tensor | None) -> Tensor:
+    """ATen's batch norm keeps its statistics in the dtype of its weight."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    return x.new_ones(x.shape[1], dtype=dtype) if weight is None else weight.to(dtype).contiguous()
+
+
+def batch_norm(share: Share | None, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Tensor]:
     """Returns the output, and the mean and biased variance of the global batch."""
+    if share is None:
+        weight = _scale(x, weight)
+        bias = None if bias is None else bias.to(weight.dtype).contiguous()
+        out, mean, invstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
+        return [out, mean, invstd.pow_(-2).sub_(eps).clamp_(min=0)]
     dims, _, count = _per_channel(x)
     var, mean = torch.var_mean(_wide(x), dims, correction=0) if x.numel() else (count, count)
     counts, means, variances = share(torch.stack([count, mean, var])).unbind(1)
@@ -72,7 +83,7 @@ def batch_norm(share: Share, x: Tensor, weight: Tensor | None, bias: Tensor | No
 
 
 def batch_norm_backward(
-    share: Share,
+    share: Share | None,
     grad: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -80,6 +91,13 @@ def batch_norm_backward(
     output_mask: list[bool],
     eps: float,
 ) -> list[Tensor]:
+    if share is None:
+        weight = _scale(x, weight)
+        mean, var = (statistic.to(weight.dtype).contiguous() for statistic in statistics)
+        grads = aten.native_batch_norm_backward(
+            grad, x, weight, None, None, mean, (var + eps).rsqrt_(), True, eps, output_mask
+        )
+        return _wanted(grads, output_mask)
     dims, shape, count = _per_channel(x)
     # A bias before the norm has a gradient of exactly zero, so what is computed for it is all rounding. To keep that
     # small the input is centred again, and a CPU works in float64, as ATen does.
