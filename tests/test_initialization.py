@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import explorer
 from explorer import ExplorerError
+from tests.architectures import CORE, small_call
 from tests.helpers import Step, h100s, needs
 from tests.training import assert_close, assert_same_state, assert_same_step, call, check_on, llama, tokens
 
@@ -197,6 +198,29 @@ def test_models_on_meta(tmp_path):
         partial(loads_and_resumes, first, second, tmp_path),
         partial(transforms_and_fresh_layers, first, tmp_path),
     )
+
+
+def initializes_and_steps(model_type):
+    reference, _, batch = small_call(model_type, padded=True)
+    model = on_meta(lambda: type(reference)(reference.config))
+    plan = explorer.solve(explorer.capture(model, (), batch), h100s(2), recipe="fsdp")
+    model = explorer.parallelize(model, plan)
+    with torch.no_grad():
+        for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
+            ours, spread = ours.full_tensor(), theirs.std(correction=0)
+            if spread == 0 or theirs.numel() > 200:
+                assert ours.std(correction=0).item() == pytest.approx(spread.item(), rel=0.3), (model_type, name)
+                assert (ours.mean() - theirs.mean()).abs() <= 0.5 * spread + 1e-6, (model_type, name)
+            theirs.copy_(ours)
+    assert_same_state(model, reference)
+    short = {name: x[:5, :9] if x.ndim == 2 else x[:5] for name, x in batch.items() if isinstance(x, torch.Tensor)}
+    for each in (batch, short):
+        assert_same_step(model, reference, lambda m: call(m, **each).loss, 2e-3)  # noqa: B023
+
+
+@pytest.mark.sweep
+def test_architectures_get_their_usual_initialization():
+    check_on(2, *(partial(initializes_and_steps, model_type) for model_type in [*CORE, "mamba", "swin", "mixtral"]))
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

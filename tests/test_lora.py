@@ -75,6 +75,7 @@ def there_and_back(plan, kind, dtype, folder):
     resumed = explorer.parallelize(adapted(kind, "meta", dtype), plan, checkpoint=[folder / "base", folder / "adapter"])
     with torch.no_grad():
         assert_close(call(resumed, **batch).loss, call(model, **batch).loss)
+    assert_same_state(resumed, reference)
     with pytest.raises(ExplorerError, match="holds an adapter"):
         explorer.export(model, folder / "adapter")
     return expected

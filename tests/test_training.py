@@ -1,8 +1,14 @@
 """`parallelize` on CPU ranks, against one-device PyTorch."""
 
 import copy
+import itertools
+import math
+import os
 import random
+import subprocess
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +17,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
 
 import explorer
 from explorer import ExplorerError
+from explorer.runtime.launch import loopback_only
+from explorer.sharding.layout import Layout
+from explorer.training.dtensors import placements_of, storable
 from tests.helpers import h100s, random_plan, tight_plan
 from tests.training import (
     assert_close,
@@ -73,7 +83,7 @@ def other_shapes_and_modes(plan, shapes):
     places = [p.to_local().data_ptr() for p in model.parameters()]
     for batch, length in [*shapes, shapes[0]]:
         assert_same_step(model, reference, lambda m: call(m, **tokens(1, batch, length, padded=True)).loss)  # noqa: B023
-    assert model._explorer.traces == len(shapes)
+    assert model._explorer.traces.total() == len(shapes)
     batch = tokens(2, 5, 8)
     with torch.no_grad():
         output = call(model.eval(), **batch)
@@ -234,6 +244,56 @@ def errors_reach_every_rank(plan, for_two):
     assert_same_step(model, WithLoss(), lambda m: call(m, x, y))  # and nothing was lost
 
 
+def optimizers_and_a_gradient_scaler(plan):
+    for options in ({"foreach": True}, {"fused": True}):
+        reference = WithLoss()
+        histories = []
+        for each in (explorer.parallelize(reference, plan), reference):
+            optimizer, scaler = torch.optim.AdamW(each.parameters(), lr=0.01, **options), torch.amp.GradScaler("cpu")
+            histories.append([])
+            for step in range(4):
+                loss = call(each, *samples())
+                scaler.scale(loss * (torch.inf if step == 1 else 1)).backward()  # a step to skip
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(each.parameters(), 0.1, foreach=True)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad(set_to_none=False)
+                histories[-1] += [loss.item(), scaler.get_scale()]
+        assert histories[0] == pytest.approx(histories[1], rel=1e-4)
+
+
+class Twice(nn.Module):
+    """Two weights with one gradient, and a result that is a view of what the backward reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.linspace(-end, 1, 30).view(6, 5)) for end in (1, 2))
+        self.register_forward_hook(lambda module, args, output: output | {"loss": 2 * output["loss"]})
+
+    def forward(self, x):
+        hidden = (x @ (self.a + self.b)).tanh()
+        return {"loss": hidden.square().mean(), "extra": SimpleNamespace(hidden=hidden.t(), note="kept")}
+
+
+def kept_outputs_hooks_and_shared_gradients(plan):
+    reference, (x, _) = Twice(), samples()
+    model = explorer.parallelize(reference, plan)
+    assert_same_step(model, reference, lambda m: call(m, x)["loss"])
+    for each in (model, reference):
+        nn.utils.clip_grad_norm_(each.parameters(), 0.01)
+    assert_same_gradients(model, reference)
+    output = call(model, x)
+    assert output["extra"].note == "kept"
+    torch.testing.assert_close(output["extra"].hidden.full_tensor(), reference(x)["extra"].hidden)
+    with pytest.raises(ExplorerError, match=r"a gradient reached output\.extra\.hidden"):
+        (output["loss"] + output["extra"].hidden.sum()).backward()
+    loss = call(model, x)["loss"]
+    loss.backward(retain_graph=True)
+    with pytest.raises(ExplorerError, match="the backward has already run"):
+        loss.backward()
+
+
 def ranks_seeded_apart_train_one_model(plan):
     model = WithLoss()
     with torch.no_grad():
@@ -256,4 +316,67 @@ def test_outputs_autograd_dropout_and_errors(tmp_path):
         ),
         partial(errors_reach_every_rank, fsdp, explorer.solve(graph, h100s(2))),
         partial(ranks_seeded_apart_train_one_model, fsdp),
+        partial(optimizers_and_a_gradient_scaler, explorer.solve(graph, CLUSTER, recipe="fsdp+tp")),
+        partial(
+            kept_outputs_hooks_and_shared_gradients,
+            explorer.solve(explorer.capture(Twice(), x, keep_outputs=True), CLUSTER, recipe="ddp"),
+        ),
     )
+
+
+@pytest.mark.parametrize("mesh", [(2, 2), (4, 2), (3, 2), (2, 2, 2)])
+def test_weights_are_stored_where_dtensor_expects_them(mesh):
+    changed = 0
+    for axes, size in itertools.product(itertools.permutations(range(len(mesh))), range(1, 20)):
+        planned = Layout((axes,), (1,))
+        layout = storable(planned, (size,), mesh)
+        changed += layout != planned
+        for at in itertools.product(*map(range, mesh)):
+            (rows,) = layout.box((size,), mesh, at)
+            (length,), (start,) = _compute_local_shape_and_global_offset((size,), mesh, at, placements_of(layout, mesh))
+            assert range(start, start + length) == range(rows.start, rows.stop)
+    assert bool(changed) == (mesh != (2, 2))
+
+
+def test_a_plan_for_several_ranks_says_how_to_start_them():
+    plan = explorer.solve(explorer.capture(WithLoss(), samples()), CLUSTER, recipe="ddp")
+    with pytest.raises(ExplorerError, match="torchrun --nproc-per-node 4"):
+        explorer.parallelize(WithLoss(), plan)
+
+
+SCRIPT = """
+import sys, torch, explorer
+from torch import nn
+sys.modules["cvxpy"] = sys.modules["transformers"] = None
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 7))
+x = torch.randn(11, 6)
+sharded = explorer.parallelize(model, explorer.load("plan.json"))
+for each, batch in ((sharded, sharded.shard_batch(x)[0][0]), (model, x)):
+    each(batch).square().mean().backward()
+for ours, theirs in zip(sharded.parameters(), model.parameters()):
+    torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+print("matched")
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("mesh", [(1,), (3, 2)])
+def test_a_script_with_no_solver_and_no_process_group_of_its_own(tmp_path, mesh):
+    """Seven rows on 3×2 are a strided shard that DTensor would cut elsewhere."""
+    model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 7))
+    graph = explorer.capture(model, torch.ones(12, 6), loss_fn=lambda out: out.square().mean())
+    explorer.solve(graph, h100s(*mesh), recipe="fsdp+tp" if mesh[1:] else None).save(tmp_path / "plan.json")
+    (tmp_path / "train.py").write_text(SCRIPT)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=6"]
+    command = [sys.executable, *torchrun * len(mesh[1:]), "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | loopback_only())
+    assert done.returncode == 0 and done.stdout.count("matched") == math.prod(mesh), done.stderr[-3000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_training_over_nccl():
+    graph = explorer.capture(tied_and_frozen(), (), tokens(0, padded=True) | {"use_cache": False})
+    plan = explorer.solve(graph, h100s(2), recipe="fsdp", tf32=False)
+    check_on(2, partial(follows_one_device, plan, 5), partial(other_shapes_and_modes, plan, [(5, 7)]), device="cuda")

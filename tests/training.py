@@ -4,10 +4,13 @@ import warnings
 from functools import partial
 
 import torch
+import torch._dynamo
 import transformers
+import transformers.models.llama.modeling_llama
 from torch.distributed.tensor import DTensor
 
 import explorer
+import explorer.training.export  # the ranks are forked after this module is imported, so they share its imports
 from explorer.runtime.launch import on_ranks
 from tests.helpers import TOLERANCE
 
@@ -46,13 +49,13 @@ def _run_all(checks, device):
     return [check() for check in checks]
 
 
-def check_on(size, *checks):
+def check_on(size, *checks, device="cpu"):
     """Run each check on one pool of ranks. Returns what they return on the first."""
-    return on_ranks(partial(_run_all, checks), "cpu", size, size)
+    return on_ranks(partial(_run_all, checks), device, size, size)
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
 
 
 def call(model, /, *args, **kwargs):
@@ -73,7 +76,7 @@ def assert_same_gradients(model, reference, tolerance=TOLERANCE):
     floor = max(gradient.abs().max() for gradient in expected.values()) / 1000
     for name, p in found.items():
         assert p.grad.placements == p.placements
-        error = (p.grad.full_tensor() - expected[name]).abs().max() / max(expected[name].abs().max(), floor)
+        error = (whole(p.grad) - expected[name]).abs().max() / max(expected[name].abs().max(), floor)
         assert error <= tolerance, (name, error)
 
 

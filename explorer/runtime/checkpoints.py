@@ -75,7 +75,10 @@ class Weights:
                 if speller is None and any(name not in plain and not want.optional for name, want in wanted.items()):
                     speller = model_beside(next(iter(store.files.values())))
                 store = store if speller is None else AsTransformers(store, speller)
-            self.found |= {name: (store, key) for name, key in match_keys(names, store.shapes).items()}
+            for name, key in match_keys(names, store.shapes).items():
+                # An adapter's file has the trained copy of a module under the name of its frozen original.
+                if name not in self.found or ".original_module." not in name:
+                    self.found[name] = store, key
             self.stores.append(store)
 
     def __contains__(self, name: str) -> bool:

@@ -24,6 +24,13 @@ def tuner_layers(model: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if isinstance(module, kind)}
 
 
+def copied_modules(model: nn.Module) -> list[Any]:
+    """The wrappers of `modules_to_save`, each with a frozen original and a copy that trains."""
+    return [
+        module for module in model.modules() if isinstance(module, _peft("ModulesToSaveWrapper", "peft.utils.other"))
+    ]
+
+
 def _own_tensors(layer: Any) -> list[torch.Tensor]:
     parts = [getattr(layer, name, None) for name in layer.adapter_layer_names]
     return [tensor for part in parts if isinstance(part, nn.Module) for tensor in state_of(part).values()]
@@ -63,10 +70,9 @@ def initialize(model: nn.Module, wanted: set[int]) -> None:
                 by_columns = getattr(layer, "fan_in_fan_out", False) or name in layer.lora_embedding_A
                 magnitude = layer.lora_magnitude_vector[name].weight
                 magnitude.copy_((merged.t() if by_columns else merged).flatten(1).norm(dim=1).view_as(magnitude))
-    for module in model.modules():
-        if isinstance(module, _peft("ModulesToSaveWrapper", "peft.utils.other")):
-            original = state_of(module.original_module)
-            for copy in module.modules_to_save.values():
-                for name, tensor in state_of(copy).items():
-                    if id(tensor) in wanted:
-                        tensor.copy_(original[name])
+    for wrapper in copied_modules(model):
+        original = state_of(wrapper.original_module)
+        for copy in wrapper.modules_to_save.values():
+            for name, tensor in state_of(copy).items():
+                if id(tensor) in wanted:
+                    tensor.copy_(original[name])

@@ -1,6 +1,7 @@
 """Calling a parallelized model: the ranks agree on the call, find its program, and run it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,13 +20,14 @@ from explorer.sharding.layout import Layout, Shape
 from explorer.training import sameness
 from explorer.training.batches import Arguments, Batches
 from explorer.training.carry import carry_over
-from explorer.training.outputs import Outputs
+from explorer.training.operations import Operations
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted
 from explorer.training.twin import state_of
 from explorer.units import format_bytes
 
 _PROGRAMS_KEPT = 128
+_MANY_TRACES = 12
 _SETTINGS = (bool, int, float, str, type(None))
 
 
@@ -51,9 +53,9 @@ class Calls:
         self.plan, self.ranks, self.layouts, self.skeleton = plan, ranks, layouts, skeleton
         self.communication = communication
         self.batches = Batches(plan, ranks.coordinates)
-        self.outputs = Outputs(plan, ranks, self.batches)
+        self.outputs = Operations(plan, ranks, self.batches)
         self.compiled: dict[Any, Compiled] = {}
-        self.traces = 0
+        self.traces: Counter[Any] = Counter()  # by the inputs' shapes
         self.first_settings: Any = None
         self._fingerprint = digest(sameness.fingerprint(plan.graph))
 
@@ -84,6 +86,7 @@ class Calls:
         if compiled is None or any(missing for missing, _ in replies):
             arguments = self.batches.map(lambda name, x: _stand_in(x, shapes[name]), model, args, kwargs)
             compiled = self._compile(model, arguments, training, settings == self.first_settings)
+            self._count_trace(key[1])
             replies = self.ranks.numbers(0, _draw() if compiled.step.is_random else 0)
         self.compiled[key] = compiled
         if len(self.compiled) > _PROGRAMS_KEPT:
@@ -101,6 +104,17 @@ class Calls:
             return self.outputs.wrap(results[f":{name}"], step.layouts[f":{name}"], tuple(like.shape))
 
         return map_tensors(result, "output", compiled.output)
+
+    def _count_trace(self, shapes: object) -> None:
+        self.traces[shapes] += 1
+        if self.traces[shapes] == _MANY_TRACES and not self.ranks.rank:
+            warnings.warn(
+                f"the model was traced {_MANY_TRACES} times at one shape, which is slow. If an argument or a module's "
+                "attribute changes with each step, make it a tensor input or a buffer. If the shapes are very many, "
+                "pad to a multiple of 64.",
+                ExplorerWarning,
+                stacklevel=2,
+            )
 
     def _agree(self, outline: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Shape]:
         """The inputs' global shapes. What is wrong with the call is wrong on every rank once this has passed."""
@@ -123,7 +137,6 @@ class Calls:
             trace = Trace(self.skeleton(model), torch_dtype(dtype) if dtype else None)
             trace.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
             graph = trace.graph({name: self.batches.dims[name] for name in trace.inputs})
-            self.traces += 1
             if unchanged and _is_the_captured_call(graph, planned):
                 sameness.check_forward(graph, planned)
             if unchanged and graph.call.mode == planned.call.mode:
@@ -158,6 +171,7 @@ def settings_of(model: nn.Module) -> tuple[Any, ...]:
     found: list[Any] = []
     for module in model.modules():
         found += [item for key, item in vars(module).items() if type(item) in _SETTINGS and key != "training"]
+        found += [(id(x), x.is_inference() or x._version) for x in vars(module).values() if type(x) is Tensor]
         found += [(p.requires_grad, p.dtype) for p in module._parameters.values() if p is not None]
         found += [(b.shape, b.dtype) for b in module._buffers.values() if b is not None]
         found += [type(module), str(vars(module).get("_active_adapter"))]  # peft keeps it in a list

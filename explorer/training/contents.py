@@ -91,6 +91,9 @@ def whole_model(parallelized: Parallelized) -> Contents:
             raise ExplorerError("a learned prompt can't be merged into the model. Pass trainable_only=True.")
         for layer in adapters.tuner_layers(plain).values():
             layers.setdefault(id(layer.get_base_layer()), twin(layer, lambda meta: meta))
+        for wrapper in adapters.copied_modules(plain):  # unloading keeps the original, not the copy that trained
+            for name in wrapper.active_adapters:
+                wrapper.original_module = wrapper.modules_to_save[name]
         plain = plain.unload()
     entries = model.entries(plain.state_dict(keep_vars=True))
     adapted = set()

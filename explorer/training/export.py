@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -48,7 +49,8 @@ def export(
     is_model = contents.file == SINGLE and not alone
 
     with ExitStack() as cleanup:
-        with _writing(ranks, target):
+        writing = partial(_writing, ranks, target, cleanup)
+        with writing():
             draft = None if ranks.rank else Draft(target.parent if alone else target)
             if draft:
                 cleanup.callback(draft.discard)
@@ -60,32 +62,35 @@ def export(
         for file, entries in files.items():
             # The widest dtypes go first, so that every tensor is aligned.
             entries = dict(sorted(entries.items(), key=lambda item: -item[1].meta.itemsize))
-            with _writing(ranks, target):
+            with writing():
                 if draft:
                     draft.append(file, header({key: entry.meta for key, entry in entries.items()}))
             for entry in entries.values():
                 tensor = entry.get()
-                with _writing(ranks, target):
+                with writing():
                     if draft:
                         draft.append(file, tensor.to(entry.meta.dtype))
                 del tensor
-        with _writing(ranks, target):
+        with writing():
             if draft:
                 if len(files) > 1:
                     draft.append(INDEX, _index(files))
                 for write in () if alone else contents.configs:
                     write(draft.new)
                 draft.commit(filter(_MODEL_FILE.fullmatch, os.listdir(target)) if is_model else ())
-                draft.discard()  # before any rank goes on to read the folder
+                cleanup.close()  # before any rank goes on to read the folder
     return target
 
 
 @contextmanager
-def _writing(ranks: Ranks, target: Path) -> Iterator[None]:
+def _writing(ranks: Ranks, target: Path, cleanup: ExitStack) -> Iterator[None]:
     with ranks.together():
         try:
             yield
-        except OSError as error:
+        except Exception as error:
+            cleanup.close()
+            if not isinstance(error, OSError):
+                raise
             raise ExplorerError(
                 f"can't write {target}: {error.strerror or error}. The old files are as they were. "
                 "Choose a folder that can be written and has room."

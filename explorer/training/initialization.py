@@ -1,9 +1,11 @@
 """Running a model's own one-device initialization, with no rank holding more than a few whole weights."""
 
+import inspect
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,10 @@ def initialize(
             return new
         return old if page.locked else pager.adopt(new, page.layout)
 
+    def is_unset(tensor: Tensor) -> bool:
+        page = pager.page_of(tensor) if isinstance(tensor, Tensor) else None
+        return page is not None and not (page.written or page.locked) and tensor.numel() > 0
+
     def registered(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
         if new is not None and (kept := assigned(module._parameters.get(name), new)) is not new:
             with torch._C.DisableTorchFunction():
@@ -49,14 +55,13 @@ def initialize(
 
     with nn.modules.module.register_module_parameter_registration_hook(registered), torch.no_grad():
         with _drawing_as_the_first_rank(ranks), pager.watching(assigned):
-            _run(working, {id(before[name]) for name in names if name not in known})
+            _run(working, {id(before[name]) for name in names if name not in known}, is_unset)
         parts = {}
         for name in names:
             if name not in known:
                 now = [getattr(*places[alias]) for alias in names[name]]
                 tensor = next((tensor for tensor in reversed(now) if tensor is not before[name]), before[name])
-                page = pager.page_of(tensor) if isinstance(tensor, Tensor) else None
-                if page is None or page.written or page.locked or not tensor.numel():
+                if not is_unset(tensor):
                     parts[name] = _part(name, tensor, pages[name], layouts.get(name), pager)
     return parts, working
 
@@ -81,42 +86,57 @@ def _part(name: str, tensor: Any, planned: Page, layout: Layout | None, pager: P
     return part
 
 
-def _run(model: nn.Module, wanted: set[int]) -> None:
-    """First what the constructors would have done, and then the outermost `init_weights`."""
-    own, stock = [], []
+def _run(model: nn.Module, wanted: set[int], is_unset: Callable[[Tensor], bool]) -> None:
+    """First what the constructors would have done, and then the outermost initializers that the user wrote."""
+    constructors: dict[nn.Module, Callable[[], object]] = {}
+    own: dict[nn.Module, Callable[[], object]] = {}
 
-    def visit(module: nn.Module, covered: bool) -> None:
+    def if_left_out(module: nn.Module, reset: Callable[[], object]) -> None:
+        if (tensors := list(module.parameters())) and all(map(is_unset, tensors)):
+            reset()
+
+    def visit(module: Any, covered: bool, in_transformers: bool) -> None:
         if not any(id(tensor) in wanted for tensor in state_of(module).values()):
-            module._is_hf_initialized = True  # type: ignore[assignment]
+            module._is_hf_initialized = True
             return
         vars(module).pop("_is_hf_initialized", None)
-        # peft's wrappers pass unknown attributes on to the model inside.
-        has_own = callable(getattr(type(module), "init_weights", None) or vars(module).get("init_weights"))
-        if has_own and not covered:
-            own.append(module)
+        if not covered and (initializer := _own_initializer(module, in_transformers)):
+            own[module] = initializer
+        if is_transformers(module) and not in_transformers:
+            constructors[module] = module.initialize_weights
         for child in module.children():
-            visit(child, covered or has_own)
-        stock.append(module)
+            visit(child, covered or module in own, in_transformers or is_transformers(module))
+        if reset := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+            constructors.setdefault(module, partial(if_left_out, module, reset) if in_transformers else reset)
 
-    visit(model, False)
-    by_transformers = {id(part) for module in own if is_transformers(module) for part in module.modules()}
+    visit(model, False, False)
     try:
         # With the same seed, `init_weights` then draws what it would draw on a model that was already built.
         with _other_draws(enabled=bool(own)):
-            for module in dict.fromkeys(stock):
-                resets = [name for name in ("reset_parameters", "_reset_parameters") if hasattr(type(module), name)]
-                if resets and id(module) not in by_transformers:
-                    getattr(module, resets[0])()
-        for module in dict.fromkeys(own):
-            # Its `init_weights` also ties weights, which is done, and does nothing under the meta device.
-            module.initialize_weights() if is_transformers(module) else module.init_weights()  # type: ignore[operator]
+            for initializer in constructors.values():
+                initializer()
+        for initializer in own.values():
+            initializer()
         adapters.initialize(model, wanted)
     except ExplorerError:
         raise
     except Exception as error:
         raise ExplorerError(
-            f"the model's initialization raised {error!r}. It is called with no arguments, as on one device."
+            f"the model's initialization raised {error!r}. Check that `model.init_weights()` runs on one device."
         ) from error
+
+
+def _method(module: nn.Module, name: str) -> Any:
+    """Not through `__getattr__`, by which peft's wrappers offer the methods of the model inside."""
+    return getattr(module, name) if hasattr(type(module), name) or name in vars(module) else None
+
+
+def _own_initializer(module: nn.Module, in_transformers: bool) -> Callable[[], object] | None:
+    if method := _method(module, "init_weights"):
+        return None if getattr(method, "__module__", "").startswith("transformers.") else method
+    if (method := _method(module, "_init_weights")) and not (in_transformers or is_transformers(module)):
+        return partial(module.apply, method) if inspect.signature(method).parameters else method
+    return None
 
 
 def is_transformers(module: nn.Module) -> bool:

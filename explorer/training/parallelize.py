@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -108,6 +109,7 @@ def parallelize(
     vars(result).update({key: OrderedDict() for key in traced if key != "forward"})
 
     @functools.wraps(kind.forward)
+    @torch.compiler.disable  # solve(compile=True) is what compiles the program
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
         return self._explorer(self, args, kwargs)
 

@@ -1,5 +1,6 @@
 """The ranks of a training run: their mesh, and the checks that keep one from waiting for the others for ever."""
 
+import datetime
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ class Ranks:
         _join(cluster.n_gpus)
         if dist.group.WORLD not in _SHARED:
             _SHARED.clear()
-            _SHARED[dist.group.WORLD] = {"control": dist.new_group(backend="gloo")}
+            _SHARED[dist.group.WORLD] = {"control": dist.new_group(backend="gloo", timeout=_timeout())}
         shared = _SHARED[dist.group.WORLD]
         self.control, self.rank, self.size = shared["control"], dist.get_rank(), dist.get_world_size()
         self.shape, self.names = tuple(cluster.shape), tuple(cluster.axis_names)
@@ -112,6 +113,15 @@ def _peers_present() -> Iterator[None]:
             f"another rank has ended, or did not make this call in time ({error}).\n"
             "  Every rank must call the model equally often, also to evaluate it."
         ) from error
+
+
+def _timeout() -> datetime.timedelta | None:
+    """The one that the user gave the default process group. torch has no public way to read it."""
+    world: Any = dist.group.WORLD
+    try:
+        return world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
 
 
 def _join(planned: int) -> None:

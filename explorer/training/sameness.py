@@ -32,7 +32,7 @@ def check_state(model: nn.Module, graph: Graph) -> None:
         elif tuple(tensor.shape) != planned[name][0]:
             differences.append(f"{name} has the shape {list(tensor.shape)}, and {list(planned[name][0])} in the plan")
         elif dtype_name(tensor.dtype) != planned[name][1]:
-            differences.append(f"{name} is {dtype_name(tensor.dtype)}, and {planned[name][1]} in the plan")
+            differences.append(f"{name} has the dtype {dtype_name(tensor.dtype)}, and {planned[name][1]} in the plan")
     for name in planned:
         if name not in state:
             tied = [first for first, aliases in names.items() if name in aliases]
