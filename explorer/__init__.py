@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from explorer.runtime.replay import run_on_gpus
     from explorer.runtime.run import Run
     from explorer.runtime.run_file import load
+    from explorer.solver.clusters import compare_clusters
     from explorer.solver.custom import register_op
     from explorer.solver.solve import solve
     from explorer.solver.sweeps import compare_meshes, frontier
@@ -42,6 +43,7 @@ _HOMES = {
     "Run": "runtime.run",
     "capture": "capture.trace",
     "capture_hf": "capture.hf",
+    "compare_clusters": "solver.clusters",
     "explore": "views.widget",
     "load": "runtime.run_file",
     "register_op": "solver.custom",
@@ -78,6 +80,7 @@ __all__ = [
     "calibrate",
     "capture",
     "capture_hf",
+    "compare_clusters",
     "compare_meshes",
     "explore",
     "export",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import explorer
-from explorer.cli import calibrate, plan, replay
+from explorer.cli import calibrate, clusters, plan, replay
 from explorer.errors import ExplorerError
 
 
@@ -15,7 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=explorer.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (plan, replay, calibrate):
+    for command in (plan, clusters, replay, calibrate):
         command.add_parser(commands)
     return parser
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from explorer.graph import ops
-from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Store, Wait
+from explorer.plan.roles import node_layouts
+from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Wait
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
@@ -19,13 +20,7 @@ _COLLECTIVE_COLUMNS = (
 
 def node_table(plan: "Plan") -> pd.DataFrame:
     """`time` is the node's own kernel, casts and copies; a parameter's is its optimizer step."""
-    program, names = plan.program, plan.cluster.axis_names
-    buffer = dict(program.sources)
-    for instruction in program.forward + program.backward:
-        if isinstance(instruction, Compute):
-            buffer.setdefault(instruction.node, instruction.outputs[0])
-        elif isinstance(instruction, Store):
-            buffer[instruction.node] = instruction.buffer
+    layouts, names = node_layouts(plan), plan.cluster.axis_names
     times: dict[tuple[int, str], float] = defaultdict(float)
     collectives: dict[int, dict[str, None]] = defaultdict(dict)
     for event in plan.simulation.events:
@@ -43,7 +38,7 @@ def node_table(plan: "Plan") -> pd.DataFrame:
             times[at, "recompute_time" if again else "time"] += task.time
     rows = []
     for node in plan.graph.nodes:
-        layout = program.buffers[buffer[node.id]].layout
+        layout = layouts[node.id]
         rows.append(
             {
                 "name": node.name,

@@ -1,22 +1,26 @@
 """The named recipes, for a plan to be compared with."""
 
-import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
-from explorer.solver.rivals import named_recipes
+from explorer.solver.rivals import named_recipes, state_bytes
 from explorer.solver.solve import solve
 
+_ANY_BUDGET = 2**62
 
-def recipe_plans(plan: Plan) -> list[Plan]:
-    """Each named recipe under each `recompute` setting, on the plan's cluster, whether it fits or not."""
-    options = vars(plan.settings) | {"memory_budget": math.ldexp(1, 62)}
-    plans = []
-    for recipe, recompute in named_recipes(plan.graph, plan.cluster):
+
+def recipe_plans(plan: Plan) -> Iterator[Plan]:
+    """Each named recipe under each `recompute` setting, on the plan's cluster, unless it is nowhere near fitting."""
+    graph, cluster = plan.graph, plan.cluster
+    for recipe, recompute in named_recipes(graph, cluster):
+        if recipe != "fsdp" and state_bytes(recipe, graph, cluster, plan.settings) > 2 * cluster.gpu.memory:
+            continue
+        options = vars(plan.settings) | {"recipe": recipe, "recompute": recompute}
         try:
-            priced = solve(plan.graph, plan.cluster, recipe=recipe, recompute=recompute, **options)
+            priced = solve(graph, cluster, memory_budget=_ANY_BUDGET, **options)
         except ExplorerError:  # it does not apply to this model
             continue
-        options_that_fit = options | {"memory_budget": max(plan.memory_budget, priced.peak_memory)}
-        plans.append(solve(plan.graph, plan.cluster, recipe=recipe, recompute=recompute, **options_that_fit))
-    return plans
+        budget = max(plan.memory_budget, priced.peak_memory)
+        yield replace(priced, request=replace(priced.request, memory_budget=budget))

@@ -19,9 +19,12 @@ from explorer.errors import ExplorerError
 from explorer.solver.linear import Model
 
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
-# The LP is nearly integral, so strong branching, cuts below the root and most heuristics cost more than they save.
+# The LP is nearly integral, so strong branching, cuts below the root, restarts and most heuristics cost more
+# than they save.
 _OPTIONS = {
     "threads": 1,
+    "mip_allow_restart": False,
+    "mip_detect_symmetry": False,
     "mip_pscost_minreliable": 0,
     "mip_allow_cut_separation_at_nodes": False,
     "mip_heuristic_run_rins": False,

@@ -40,7 +40,7 @@ def best_with_recipes(
         return max(candidate.peak, budget), candidate.time
 
     for name, allowed in policies.items():
-        if _state_bytes(name, graph, cluster, settings) > max(budget, best.peak):
+        if state_bytes(name, graph, cluster, settings) > max(budget, best.peak):
             continue
         fits = best.peak <= budget
         # Pricing takes time, so stop where the rest can only be slower, or only larger.
@@ -56,7 +56,7 @@ def best_with_recipes(
     return best
 
 
-def _state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:
+def state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:
     """The weights, gradients and optimizer state of one GPU, at the least."""
     shards = {"ddp": 1, "hsdp": math.prod(cluster.shape[1:])}.get(recipe, cluster.n_gpus)
     copies = 2 + OPTIMIZERS[settings.optimizer][0]

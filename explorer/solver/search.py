@@ -59,6 +59,13 @@ class Search:
         assert choice is not None
         return self.problem.decisions(choice.solution)
 
+    def bound(self, budget: float) -> float:
+        """The LP's step time within the budget."""
+        problem = self.problem
+        rows = LazyRows(problem, self._highs, problem.time + problem.ties, problem.lean_memory, budget, math.inf)
+        solution = rows.solve(relaxed=True).solution
+        return math.inf if solution is None else float(problem.time.at(solution) * problem.seconds)
+
     def fastest(self, budget: float, deadline: float = math.inf) -> Found:
         """The fastest plan within the budget, or else the smallest.
 

@@ -11,28 +11,25 @@ from typing import Any
 
 import torch
 
-from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, one_of, positive_int
+from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, nearest
 from explorer.graph import Graph
-from explorer.graph.dtypes import dtype_name, parse_dtype
-from explorer.hardware import GPU, Cluster
+from explorer.hardware import Cluster
 from explorer.pauses import no_collection
 from explorer.plan.plan import Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.progress import progress
-from explorer.schedule.pricing import OPTIMIZERS, Pricer, StepSettings
+from explorer.schedule.pricing import Pricer, StepSettings
+from explorer.solver.arguments import checked
 from explorer.solver.cache import cached
 from explorer.solver.found import Found, OutOfTime
 from explorer.solver.notes import hardware_notes, unknown_ops
-from explorer.solver.pins import normalize_pins
-from explorer.solver.recipes import RECIPES
 from explorer.solver.rivals import best_with_recipes
 from explorer.solver.search import Search
-from explorer.solver.space import RECOMPUTE, space_of
+from explorer.solver.space import space_of
 from explorer.solver.stock import best_stock, priced_recipe
 from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
-from explorer.units import format_bytes, parse_bytes
+from explorer.units import format_bytes
 
-TARGETS = ("explorer", "fsdp2")
 _solving = threading.RLock()  # the widget solves on threads, and what a graph keeps is shared
 
 
@@ -72,29 +69,7 @@ def solve(
     Raises:
         InfeasibleError: No plan fits. Its `min_memory` is the smallest budget that does.
     """
-    if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
-        raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
-    if compile not in (True, False):
-        raise ExplorerError(f"compile must be True or False, not {compile!r}.")
-    if tf32 not in (None, True, False):
-        raise ExplorerError(f"tf32 must be True, False or None, not {tf32!r}.")
-    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
-        raise ExplorerError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
-    settings = StepSettings(
-        torch.backends.cuda.matmul.fp32_precision == "tf32" if tf32 is None else bool(tf32),
-        one_of("optimizer", optimizer, OPTIMIZERS),
-        None if reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", reduce_dtype)),
-        positive_int("grad_accum", grad_accum),
-        bool(compile),
-    )
-    request = Request(
-        default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget),
-        recipe if recipe is None or isinstance(recipe, Recipe) else one_of("recipe", recipe, RECIPES),
-        one_of("recompute", ("none" if recipe else "auto") if recompute is None else recompute, RECOMPUTE),
-        normalize_pins(pins, cluster),
-        bool(exhaustive),
-        one_of("target", target, TARGETS),
-    )
+    settings, request = checked(graph, cluster, locals())
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
     with _solving, no_collection(), progress("Solving", 2) as bar:
         try:
@@ -130,6 +105,24 @@ def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:
         return error.min_memory
 
 
+def estimate(graph: Graph, cluster: Cluster, **options: Any) -> float:
+    """Close to the step time of `solve`'s plan, in less time: the LP's bound. It is infinite if nothing fits."""
+    settings, request = checked(graph, cluster, check_names(options))
+    with _solving, no_collection():
+        if not request.recipe and request.target == "explorer":
+            return search_for(graph, cluster, settings, request).bound(request.memory_budget)
+        found = _best(graph, cluster, settings, request, math.inf)[1]
+    return found.time if found.peak <= request.memory_budget else math.inf
+
+
+def check_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that are to be passed on to `solve`, with its defaults for the rest."""
+    defaults = solve.__kwdefaults__ or {}
+    for name in options.keys() - defaults.keys():
+        raise ExplorerError(f"{name!r} is not an option of solve(). Nearest: {nearest(name, defaults)}.")
+    return defaults | dict(options)
+
+
 def _best(
     graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
 ) -> tuple[Request, Found]:
@@ -141,11 +134,6 @@ def _best(
     search = search_for(graph, cluster, settings, request)
     found = search.fastest(request.memory_budget, deadline)
     return request, best_with_recipes(found, graph, cluster, settings, request, deadline)
-
-
-def default_budget(gpu: GPU) -> int:
-    """The reserve is a tenth for the allocator's fragmentation, and 2 GiB for the CUDA context and NCCL."""
-    return int(max(gpu.memory * 0.9 - 2 * 2**30, gpu.memory / 2))
 
 
 def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Search:

@@ -12,13 +12,14 @@ from explorer.hardware import Cluster
 from explorer.plan.plan import Plan
 from explorer.plan.sweeps import Frontier, MeshComparison
 from explorer.progress import progress
-from explorer.solver.solve import least_memory, solve
+from explorer.solver.solve import check_names, least_memory, solve
 
 
 def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any) -> Frontier:
     """Step time against memory: a plan for each of `points` budgets, from the least that any plan needs up to the peak
     of the fastest plan within `memory_budget`. `options` are those of `solve`."""
     positive_int("points", points)
+    check_names(options)
     with progress("Solving the frontier", points) as bar:
         fastest = solve(graph, cluster, **options)
         least = least_memory(graph, cluster, **options)
@@ -52,6 +53,7 @@ def compare_meshes(graph: Graph, cluster: Cluster, **options: Any) -> MeshCompar
     """The best plan on each of `meshes_of(cluster)`, fastest first. `options` are those of `solve`."""
     if not isinstance(cluster, Cluster):
         raise ExplorerError("compare_meshes() takes a graph from capture() or capture_hf(), and then a Cluster.")
+    check_names(options)
     plans, errors, meshes = [], {}, meshes_of(cluster)
     with progress("Comparing meshes", len(meshes)) as bar:
         for mesh in meshes:

@@ -1,0 +1,60 @@
+"""`python -m explorer clusters`."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import explorer
+from explorer.cli.plan import add_job_arguments, capture_options, solve_options
+from explorer.errors import ExplorerError, one_of
+
+_EXAMPLE = "h100,gpus=64,network=3200Gb/s,price=2.50"
+_KEYS = ("gpus", "gpus_per_node", "network", "link", "price")
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("clusters", help="compare clusters for one job: time, GPU-hours and cost")
+    parser.set_defaults(run=_compare)
+    parser.add_argument(
+        "--cluster",
+        action="append",
+        required=True,
+        help=f"once for each, such as {_EXAMPLE}. Keys: {', '.join(_KEYS)}. The price is for one GPU-hour.",
+    )
+    parser.add_argument("--global-batch", type=int, required=True, help="samples in one optimizer step")
+    parser.add_argument("--tokens", type=float, help="in the whole run, such as 15e9")
+    parser.add_argument("--samples", type=float, help="in the whole run")
+    add_job_arguments(parser)
+    parser.add_argument("--report", default="clusters.html", help="where to write the report (default: %(default)s)")
+
+
+def _cluster(text: str) -> tuple[explorer.Cluster, float | None]:
+    gpu, *pairs = (part.strip() for part in text.split(","))
+    given = {}
+    for key, _, value in (pair.partition("=") for pair in pairs if pair):
+        given[one_of("a key of --cluster", key.strip().replace("-", "_"), _KEYS)] = value.strip()
+    try:
+        mesh, per_node = {"dp": int(given["gpus"])}, int(given.get("gpus_per_node", 8))
+        price = float(given["price"].lstrip("$€£")) if "price" in given else None
+    except (KeyError, ValueError):
+        raise ExplorerError(
+            f"--cluster {text!r} needs a whole number of gpus, and a number as its price. Write it like {_EXAMPLE}."
+        ) from None
+    links = {key: given.get(key) for key in ("network", "link")}
+    return explorer.Cluster(gpu, mesh, gpus_per_node=per_node, network=links["network"], link=links["link"]), price
+
+
+def _compare(args: argparse.Namespace) -> int:
+    clusters, prices = zip(*map(_cluster, args.cluster), strict=True)
+    comparison = explorer.compare_clusters(
+        partial(explorer.capture_hf, args.model, **capture_options(args)),
+        clusters,
+        global_batch=args.global_batch,
+        tokens=args.tokens,
+        samples=args.samples,
+        prices=prices,
+        **solve_options(args),
+    )
+    print(comparison)
+    print(f"Wrote {comparison.to_html(args.report)}")
+    return 0
