@@ -1,29 +1,132 @@
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 
 import explorer
+from explorer.hardware.accuracy import extrapolations, typical_step_error
+from explorer.hardware.catalogue import CATALOGUE, build
+from explorer.hardware.constants import FITTED
+from explorer.hardware.network import COLLECTIVES
 from explorer.runtime.devices import tf32_set_to
 from tests.architectures import small_config
-from tests.helpers import h100s, mlp_graph
+from tests.benchmarks import fits, published
+from tests.helpers import Step, h100s, mlp_graph
 
 GIB = 2**30
+H100 = CATALOGUE["H100-SXM-80GB"]
 
 
-# Measured on H100s: NVIDIA's aiconfigurator tables (Apache-2.0), and aws-samples/awsome-distributed-training.
-@pytest.mark.parametrize(
-    ("kind", "ranks", "nbytes", "microseconds"),
-    [
-        ("all_gather", 8, 2**28, 728.79),
-        ("reduce_scatter", 2, 2**29, 1077.9),
-        ("all_to_all", 8, 2**28, 763.91),
-        ("all_reduce", 8, 2**10, 15.6),
-        ("all_reduce", 16, 2**30, 4607.6),
-    ],
-)
-def test_collectives_are_near_published_measurements(kind, ranks, nbytes, microseconds):
-    assert h100s(ranks).collective_time(kind, nbytes, "dp") * 1e6 == pytest.approx(microseconds, rel=0.35)
+def errors(predicted, measured):
+    return tuple(np.quantile(np.abs(np.asarray(predicted) / measured - 1), [0.5, 0.9]))
+
+
+def test_the_error_on_published_matmuls_does_not_grow():
+    rows = published.table("matmuls")
+    median, high = errors(published.matmul_times(rows), rows.time_us)
+    assert median < 0.057 and high < 0.17
+
+
+def test_the_error_on_published_collectives_does_not_grow():
+    rows = published.table("collectives")
+    median, high = errors(published.collective_times(rows), rows.time_us)
+    assert median < 0.04 and high < 0.13
+    median, high = errors(
+        fits.left_out(rows, fits.links, published.collective_times, fits.random_folds(rows)), rows.time_us
+    )
+    assert median < 0.08 and high < 0.2
+
+
+def test_the_shipped_constants_are_what_the_fit_gives():
+    rows = published.table("matmuls").query("gpu == 'H100-SXM-80GB'")
+    refitted = build(FITTED | {"kernels": fits.kernels(rows)})
+    assert published.matmul_times(rows, refitted) == pytest.approx(published.matmul_times(rows), rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["tt-8b-h100x8-b2-compile", "mpt-125m-a100_40gbx128-s2048", "tt-7b-h100x8-ac"])
+def test_the_error_on_some_published_steps_does_not_grow(name):
+    row = next(published.table("training_runs").query("id == @name").itertuples())
+    plan = published.rebuild(row)
+    assert plan.step_time * 1e3 == pytest.approx(row.step_time_ms, rel=0.15)
+    if not np.isnan(row.peak_active_gib):
+        assert plan.peak_memory / GIB == pytest.approx(row.peak_active_gib, rel=0.15)
+
+
+@pytest.mark.sweep
+def test_the_error_on_all_published_steps_does_not_grow():
+    runs = published.steps()
+    median, high = errors(runs.predicted, runs.step_time_ms)
+    assert median < 0.07 and high < 0.15
+
+
+def test_the_catalogue_has_every_published_gpu_at_its_published_rates():
+    for name in {name for file in ("matmuls", "collectives", "training_runs") for name in published.table(file).gpu}:
+        assert name[:4] in explorer.Cluster(name, {"x": 1}).gpu.name
+    for row in published.table("gpus").to_dict("records"):
+        gpu = explorer.Cluster(row["gpu"], {"x": 1}).gpu
+        ours = vars(gpu) | {"memory_gb": gpu.memory / GIB, "memory_bw_gb_s": gpu.memory_bandwidth / 1e9}
+        ours |= {"gpu": gpu.name, "link_gb_s_per_direction": gpu.link / 1e9}
+        assert all(ours[key] == row[key] for key in ours.keys() & row.keys() - {"link"} if row[key] == row[key])
+
+
+@pytest.mark.parametrize("gpu", CATALOGUE)
+def test_a_larger_op_is_never_cheaper(gpu):
+    cluster, draw = explorer.Cluster(gpu, {"a": 4, "b": 4, "c": 2}), random.Random(0)
+    for _ in range(200):
+        small = [int(2 ** draw.uniform(0, 15)) for _ in range(3)]
+        large = [size + draw.choice([0, 1, size // 10]) for size in small]
+        dtype = draw.choice(["bf16", "fp32"])
+        assert cluster.matmul_time(*small, dtype) <= cluster.matmul_time(*large, dtype) * (1 + 1e-9)
+    for kind, axes in itertools.product(COLLECTIVES, ("a", "b", "c", ["a", "b", "c"])):
+        times = [cluster.collective_time(kind, int(1.5**power), axes) for power in range(60)]
+        assert times == sorted(times)
+
+
+def test_one_row_past_a_full_wave_of_tiles_costs_much_more_than_a_row():
+    a100 = explorer.Cluster("a100", {"x": 1})  # 108 SMs, each with one tile of 256 by 128
+    assert a100.matmul_time(9 * 256 + 1, 12 * 128, 8192, "bf16") > 1.1 * a100.matmul_time(
+        9 * 256, 12 * 128, 8192, "bf16"
+    )
+
+
+def test_compile_moves_only_what_enters_and_leaves_a_chain_of_pointwise_ops():
+    def priced(**options):
+        with torch.device("meta"):
+            x = torch.zeros(2**14, 2**14)
+        graph = explorer.capture(Step(lambda m, x: (x.sin() * x.cos() + 1).exp()), (x,), training=False)
+        return explorer.solve(graph, h100s(1), **options).compute_time
+
+    # Eager, five ops read six tensors and write five. Fused, one is read and one written.
+    assert priced(compile=True) / priced() == pytest.approx(2 / 11, rel=0.02)
+
+
+def test_the_host_limits_a_small_step_and_not_a_large_one():
+    def per_op(*sizes):
+        plan = explorer.solve(mlp_graph(*sizes), h100s(1), recipe="ddp")
+        return plan.nodes().time[lambda time: time > 0], " ".join(plan.notes)
+
+    (small, said), (large, silent) = per_op(8, *[8] * 6), per_op(2**14, *[4096] * 6)
+    assert small.median() > 0.9 * H100.kernels.host and "launch rate" in said
+    assert large.min() < H100.kernels.host and "launch rate" not in silent
+
+
+def test_a_plan_says_where_it_extrapolates():
+    def notes(cluster, dtype="bf16", width=4096):
+        graph = mlp_graph(2**13 * cluster.n_gpus, 4096, width, 4096, compute_dtype=dtype)
+        return " ".join(extrapolations(graph, cluster))
+
+    fast = {"network": "3200Gb/s"}
+    assert notes(h100s(64, **fast)) == ""
+    assert "network is assumed" in notes(h100s(64))
+    assert "matmul in float16" in notes(h100s(8), "fp16")
+    assert "multiple of 8" in notes(h100s(8), width=4099)
+    assert "No measurement of the T4" in notes(explorer.Cluster("t4", {"x": 1}))
+    assert "link of 32 GB/s" in notes(h100s(8, link="32GB/s"))
+    assert "4,096 is extrapolated" in notes(h100s(4096, **fast))
+    assert typical_step_error(h100s(64, **fast)) < typical_step_error(h100s(64))
+    assert typical_step_error(h100s(1)) < typical_step_error(explorer.Cluster("t4", {"x": 1}))
 
 
 def test_a_large_matmul_runs_below_the_peak_and_a_thin_one_at_memory_speed():

@@ -62,7 +62,7 @@ def calibrate(
 
 def _in_this_job(kind: str, seconds: float) -> Calibration:
     if dist.is_initialized():
-        return measure(seconds, torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None))
+        return measure(seconds, torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else "cpu"))
     try:
         return measure(seconds, join_group(kind, int(os.environ["LOCAL_RANK"])))
     finally:

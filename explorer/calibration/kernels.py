@@ -46,7 +46,8 @@ class Bench:
     def _median(self, run: Callable[[], list[float]], slices: float) -> list[float]:
         """Of each of the times that `run` returns."""
         run()
-        runs, end = [], time.perf_counter() + slices * self.slice
+        runs: list[list[float]] = []
+        end = time.perf_counter() + slices * self.slice
         while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
             runs.append(run())
         return [max(statistics.median(times), 1e-9) for times in zip(*runs, strict=True)]

@@ -74,7 +74,7 @@ def _about_links(cluster: Cluster) -> list[str]:
     if cluster.network_is_assumed:
         rate = cluster.node_network * 8e-9
         notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
-    measured = "link" in gpu.measured and cluster.link in (None, gpu.link)
+    measured = {"link", "steps"} & set(gpu.measured) and cluster.link in (None, gpu.link)
     if min(cluster.n_gpus, cluster.gpus_per_node) > 1 and not measured:
         notes.append(
             f"Collectives inside a node are extrapolated to a link of {(cluster.link or gpu.link) / 1e9:.3g} GB/s, "

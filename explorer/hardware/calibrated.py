@@ -36,10 +36,11 @@ def gpu_of(calibration: Calibration) -> GPU:
         name = _RATES[precision(row.dtype, row.tf32)]
         rates[name] = max(rates[name], row.flops / row.seconds / 0.8e12)
     gpu = replace(gpu, name=f"{calibration.device} (calibrated)", memory=calibration.memory, sms=calibration.sms)
-    gpu = replace(gpu, kernels=replace(gpu.kernels, clock=1.0), **rates)  # type: ignore[arg-type]
+    synchronous = calibration.device == "CPU"
+    kernels = replace(gpu.kernels, clock=1.0, sustained=1.0 if synchronous else gpu.kernels.sustained)
+    gpu = replace(gpu, kernels=kernels, **rates)  # type: ignore[arg-type]
     gpu = fit_matmuls(gpu, [(row.dims, row.dtype, row.tf32, row.seconds) for row in matmuls], list(rates))
-    launch, synchronous = min(gpu.kernels.launch, plain[0][1]), calibration.device == "CPU"
-    slowdown = calibration.compute_slowdown
+    launch, slowdown = min(gpu.kernels.launch, plain[0][1]), calibration.compute_slowdown
     evidence = {f"{row.kind} {precision(row.dtype, row.tf32)}" for row in rows if row.flops}
     gpu = replace(
         gpu,

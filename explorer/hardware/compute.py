@@ -1,4 +1,4 @@
-"""The time of one kernel. docs/costs.md says where each constant comes from."""
+"""The time of one kernel in a step. docs/costs.md says where each constant comes from."""
 
 import math
 from functools import lru_cache
@@ -22,7 +22,7 @@ _IN_PLACE = ("adamw", "adam", "sgd")
 
 def kernel_time(gpu: GPU, work: Work, tf32: bool) -> float:
     if work.kind == "matmul" and work.dims:
-        return matmul_time(gpu, work.dims, work.dtype, tf32)
+        return matmul_time(gpu, work.dims, work.dtype, tf32, gpu.kernels.sustained)
     time = body_time(gpu, work, tf32)
     if corrections := dict(gpu.corrections):
         time *= corrections.get(correction_key(work, tf32), 1.0 if work.flops else corrections.get("add", 1.0))
@@ -47,7 +47,7 @@ def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
     if not work.flops:
         return memory
     peak = gpu.peak_flops(work.dtype, tf32)
-    efficiency = constants.efficiency / (1 + constants.throttle)
+    efficiency = constants.sustained * constants.efficiency / (1 + constants.throttle)
     if work.kind == "convolution":
         efficiency = _CONVOLUTION_EFFICIENCY
     elif work.kind == "attention":
@@ -59,7 +59,7 @@ def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
 
 
 @lru_cache(maxsize=2**16)
-def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool) -> float:
+def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, pace: float = 1.0) -> float:
     """The best of the kernels that a library chooses from. None is faster for a larger shape, so the best is not.
 
     `dims` is the batch, m, n and k. A kernel cuts the result into tiles, which the SMs work through in waves. With
@@ -71,7 +71,8 @@ def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool) -> floa
     memory = batch * (m * k + k * n + c.write_cost * m * n) * size / (gpu.memory_bandwidth * c.memory_efficiency)
     # The constants are for the fastest type. A slower one leaves more time for its loads.
     hunger = min(1, peak * size / (2 * max(gpu.peak_flops("float16", False), gpu.peak_flops("bfloat16", False))))
-    rate = peak * c.clock * c.efficiency / (1 + c.throttle * flops / (flops + peak * c.throttle_after)) / gpu.sms
+    clock = pace * c.clock / (1 + c.throttle * flops / (flops + peak * c.throttle_after))
+    rate = peak * clock * c.efficiency / gpu.sms
     best = _roofline(flops / (_THIN_PLAIN * min(peak, 1e12 * gpu.fp32_tflops) + _THIN_FAST * peak), memory)
     for rows, columns in _TILES:
         tiles = batch * -(-m // rows) * -(-n // columns)

@@ -87,7 +87,7 @@ def _tables(text: str) -> list[_Table]:
                 float(item["busbw"]),
                 item["redop"] not in (None, "none"),
                 item["root"] not in (None, "-1"),
-                item["checks"].count("N/A") != 1 or not item["checks"].endswith("N/A"),
+                [check == "N/A" for check in item["checks"].split()[::4]] != [False, True],
             )
             if table.rows and (size < table.rows[-1].size or row.parts != table.rows[-1].parts):
                 tables.append(table := _Table(hosts=table.hosts))  # another run, pasted without its header

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-import torch
-
 from explorer.graph import Node, bands, ops
 from explorer.graph.dtypes import itemsize
 
@@ -27,9 +25,6 @@ _PASSES = {
     "embedding_backward": 1.5,
     "slice_backward": 1.33,
 }
-# Eager kernels that index each element on its own, as does any op that broadcasts. A narrow dtype saves them nothing.
-_UNVECTORIZED = {"cat", "clone", "to_copy", "slice_backward", "constant_pad_nd"}
-_SCALAR_BYTES = 4
 
 
 class Work(NamedTuple):
@@ -58,9 +53,6 @@ def work_of(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
         return Work("convolution", _convolution_flops(node, inputs, outputs), nbytes, node.dtype, name)
     if node.op in FLOP_COUNTS:
         return Work("matmul", FLOP_COUNTS[node.op](*inputs), nbytes, node.dtype, name)
-    sizes = {math.prod(shape) for shape in inputs if math.prod(shape) > 1}
-    if name in _UNVECTORIZED or (len(sizes) > 1 and ops.has_tag(node.op, torch.Tag.pointwise)):
-        nbytes = max(nbytes, _SCALAR_BYTES * sum(map(math.prod, (*inputs, *outputs))))
     return Work("stream", 0, nbytes * _PASSES.get(name, 1), node.dtype, name)
 
 

@@ -1,6 +1,7 @@
 """The published measurements in tests/data/measurements, and each row's prediction through the public interface."""
 
 import re
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -81,3 +82,29 @@ def rebuild(row, catalogue=CATALOGUE):
         grad_accum=row.grad_accum,
         memory_budget="1TiB",  # the run did fit, and here only its time is asked for
     )
+
+
+def parts_of(plan):
+    """The step in milliseconds, by what bounds each part of it, and the constants that priced it."""
+    parts = dict.fromkeys(("matmul", "attention", "stream"), 0.0)
+    for event in plan.simulation.events:
+        if not event.task.link:
+            op = plan.graph.nodes[event.instruction.node].op if event.task.kind == "compute" else ""
+            kind = next((kind for kind in parts if kind in op), "stream")
+            parts[kind] += 1e3 * event.task.time * (1 if event.section == "optimizer" else plan.settings.grad_accum)
+    return {f"{kind}_ms": time for kind, time in parts.items()} | {
+        "communication_ms": 1e3 * plan.step_time - sum(parts.values()),
+        "predicted": 1e3 * plan.step_time,
+        "peak_gib": plan.peak_memory / 2**30,
+        "entry": plan.cluster.gpu.name,
+        "kernels": plan.cluster.gpu.kernels,
+    }
+
+
+def steps(catalogue=CATALOGUE):
+    """Every published run, with the parts of its prediction. This takes minutes."""
+    rows, found = table("training_runs"), []
+    for row in rows.itertuples():
+        print(f"rebuilding {row.id}", file=sys.stderr, flush=True)
+        found.append(parts_of(rebuild(row, catalogue)))
+    return rows.join(pd.DataFrame(found))
