@@ -50,7 +50,7 @@ class Explorer(widgets.VBox):
         self._canvas, self.controls = Canvas(graph), Controls(plan, self._change)
         self.slider, self.toggle = self.controls.slider, self.controls.toggle
         self._solver = Worker(self._fail)
-        self._context = Context(self._canvas, self._solver, self._fail)
+        self._context = Context(self._canvas, self._solver, self._report)
         canvas = self._canvas
         super().__init__([canvas.style, self.controls, canvas.status, canvas.headline, canvas])
         self._context.show(plan, packed_json(plan_data(plan)), "")
@@ -164,11 +164,13 @@ class Explorer(widgets.VBox):
                     if alternative.placement == json.loads(value):
                         self.pins = alternative.pins
 
+    def _report(self, error: Exception) -> None:
+        self._canvas.say(str(error) if isinstance(error, ExplorerError) else repr(error), error=True)
+
     def _fail(self, error: Exception) -> None:
-        """A fault of ours on another thread is raised by the next read of `plan`."""
-        self._canvas.say(f"{error if isinstance(error, ExplorerError) else repr(error)}", error=True)
-        if not isinstance(error, ExplorerError):
-            self._failure[:] = [error]
+        """A fault of ours while solving for the controls is raised by the next read of `plan`."""
+        self._report(error)
+        self._failure[:] = [error]
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
