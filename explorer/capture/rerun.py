@@ -26,8 +26,6 @@ class Retrace:
         model = _skeleton(self._model, {})
         modules = dict(model.named_modules())
         results: dict[str, Any] = {}
-        for path in set(skipped.values()):
-            modules[path].register_forward_hook(lambda _, __, output, path=path: results.__setitem__(path, output))
         for path, other in skipped.items():
             modules[path].forward = lambda *_, other=other, **__: results[other]
         for resize in resizes:
@@ -35,6 +33,8 @@ class Retrace:
                 modules[resize.module].register_forward_pre_hook(partial(_resize_input, resize), with_kwargs=True)
             else:
                 modules[resize.module].register_forward_hook(partial(_resize_output, resize))
+        for path in set(skipped.values()):
+            modules[path].register_forward_hook(lambda _, __, output, path=path: results.__setitem__(path, output))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return self._capture(model)

@@ -1,8 +1,149 @@
-"""A hand-written layout."""
+"""`Recipe`: a layout in the terms of stock PyTorch, module by module."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from explorer.errors import ExplorerError, one_of
+from explorer.hardware import Cluster
+
+RECIPES = ("ddp", "fsdp", "hsdp", "fsdp+tp")
+STYLES = ("column", "column_gathered", "row", "sequence")
+_TORCH_STYLES = {"ColwiseParallel": "column", "RowwiseParallel": "row", "SequenceParallel": "sequence"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    name: str
+    """What a script does with `fully_shard`, `parallelize_module` and activation checkpointing.
+
+    A module is named by its path, by a glob of paths such as "model.layers.*", or by its class. A glob takes only
+    its outermost matches. One name may stand for a list of one.
+
+    Attributes:
+        units: The modules that get their own `fully_shard`, beside the root. None means each repeated block.
+        reshard_after_forward: Whether the units free their gathered weights after the forward, or which ones do.
+            The root never does.
+        replicate: The axes over which weights are replicated, as in DDP and hybrid sharding.
+        shard: The axes over which they are sharded. None means all that are left.
+        tensor_axis: The axis of tensor parallelism. The others split the batch.
+        tensor_parallel: Module to "column", "column_gathered" (its output is gathered), "row" or "sequence".
+            None, with a `tensor_axis`, means Megatron's layout wherever the model's code allows it.
+        checkpoint: The modules whose whole forward runs again in the backward.
+        selective_checkpoint: Those that keep attention and every second matmul, and run the rest again.
+        name: What reports call it.
+    """
+
+    _: KW_ONLY
+    units: tuple[str, ...] | None = None
+    reshard_after_forward: bool | tuple[str, ...] = True
+    replicate: tuple[str, ...] = ()
+    shard: tuple[str, ...] | None = None
+    tensor_axis: str | None = None
+    tensor_parallel: dict[str, str] | None = field(default=None, hash=False)
+    checkpoint: tuple[str, ...] = ()
+    selective_checkpoint: tuple[str, ...] = ()
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("units", "reshard_after_forward", "replicate", "shard", "checkpoint", "selective_checkpoint"):
+            given = getattr(self, name)
+            is_default = given is None and name in ("units", "shard")
+            if not is_default and not (isinstance(given, bool) and name == "reshard_after_forward"):
+                object.__setattr__(self, name, _names(name, given))
+        if not isinstance(self.tensor_axis, str | None) or not isinstance(self.name, str):
+            raise ExplorerError(
+                f"a Recipe's tensor_axis and name are text, not {self.tensor_axis!r} and {self.name!r}."
+            )
+        if self.tensor_parallel is not None:
+            object.__setattr__(self, "tensor_parallel", _styles(self.tensor_parallel))
+        if self.tensor_parallel and self.tensor_axis is None:
+            raise ExplorerError("the Recipe has tensor_parallel modules and no axis for them. Add tensor_axis='tp'.")
+        axes = Counter([*self.replicate, *(self.shard or ()), self.tensor_axis])
+        if twice := [axis for axis, count in axes.items() if count > 1]:
+            raise ExplorerError(
+                f"the Recipe uses the axis {twice[0]!r} twice. Put it in one of replicate, shard and tensor_axis."
+            )
+
+    @classmethod
+    def named(cls, name: str, cluster: Cluster) -> "Recipe":
+        """One of "ddp", "fsdp", "hsdp" and "fsdp+tp", on this cluster's axes."""
+        name, axes = one_of("recipe", name, RECIPES), tuple(cluster.axis_names)
+        if name == "hsdp" and len(axes) < 2:
+            raise ExplorerError(
+                "'hsdp' replicates on the first axis and shards on the others. Add an axis, or use 'fsdp'."
+            )
+        return cls(
+            reshard_after_forward=name != "ddp",
+            replicate={"ddp": axes, "hsdp": axes[:1]}.get(name, ()),
+            tensor_axis=axes[-1] if name == "fsdp+tp" else None,
+            name=name,
+        )
+
+    def __str__(self) -> str:
+        return self.name or "your recipe"
+
+    def describe(self) -> list[str]:
+        """A short sentence for each thing that it does."""
+        shard = ("the other axes" if self.replicate or self.tensor_axis else "every axis",)
+        uses = {"sharded": shard if self.shard is None else self.shard, "replicated": self.replicate}
+        places = [f"{verb} over {' and '.join(axes)}" for verb, axes in uses.items() if axes]
+        lines = [f"Weights are {' and '.join(places)}."] if places else []
+        if self.units != ():
+            lines.append(f"FSDP units: {_listed(self.units or ['each repeated block'])}, and the root.")
+            reshard = self.reshard_after_forward
+            which = "Every unit but the root" if reshard is True else _listed(reshard) if reshard else "No unit"
+            lines.append(f"Resharded after the forward: {which}.")
+        if self.tensor_axis is not None and self.tensor_parallel is None:
+            lines.append(f"Megatron's tensor parallelism over {self.tensor_axis}.")
+        for style in STYLES:
+            if names := [name for name, found in (self.tensor_parallel or {}).items() if found == style]:
+                lines.append(f"Split by {style.replace('_', ', then ')} over {self.tensor_axis}: {_listed(names)}.")
+        for label, modules in (
+            ("Checkpointed", self.checkpoint),
+            ("Selectively checkpointed", self.selective_checkpoint),
+        ):
+            lines += [f"{label}: {_listed(modules)}."] if modules else []
+        return lines
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Paths that differ only in a number are counted, not listed."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(".".join("*" if part.isdigit() else part for part in name.split(".")), []).append(name)
+    return ", ".join(found[0] if len(found) == 1 else f"{len(found)} of {glob}" for glob, found in groups.items())
+
+
+def _name(option: str, given: Any) -> str:
+    if isinstance(given, type) and option not in ("replicate", "shard"):
+        return given.__name__
+    if not isinstance(given, str):
+        example = "'dp'" if option in ("replicate", "shard") else "'model.layers.*'"
+        raise ExplorerError(f"a Recipe's {option} takes names, such as [{example}], not {given!r:.80}.")
+    return given
+
+
+def _names(option: str, given: Any) -> tuple[str, ...]:
+    items = given if isinstance(given, list | tuple | set | frozenset) else [given]
+    names = [_name(option, item) for item in items]
+    return tuple(dict.fromkeys(sorted(names) if isinstance(given, set | frozenset) else names))
+
+
+def _styles(given: Any) -> dict[str, str]:
+    """A script's own plan for `parallelize_module` is read too."""
+    if not isinstance(given, Mapping):
+        raise ExplorerError(
+            f"a Recipe's tensor_parallel maps modules to styles, as in {{'*.up_proj': 'column'}}, not {given!r:.80}."
+        )
+    styles = {}
+    for module, style in given.items():
+        kind = type(style).__name__
+        if kind.startswith("PrepareModule"):  # where tensors are gathered follows from the other styles
+            continue
+        if kind == "ColwiseParallel" and style.output_layouts[0].is_replicate():
+            style = "column_gathered"
+        else:
+            style = _TORCH_STYLES.get(kind, style)
+        styles[_name("tensor_parallel", module)] = one_of(f"tensor_parallel[{module!r}]", style, STYLES)
+    return styles

@@ -9,7 +9,6 @@ from explorer.solver.folding import Segment, segments_of, twins_of
 from explorer.solver.groups import Grouping
 from explorer.solver.options import Option, options_of, prune
 from explorer.solver.pins import Pins, obeying, pinned_nodes
-from explorer.solver.recipes import restrict
 
 RECOMPUTE = ("auto", "none", "selective", "full")
 
@@ -44,12 +43,9 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, rec
     options = [
         obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups
     ]
-    if recipe:
-        options = restrict(recipe, grouping, options, cluster.shape, pinned)
-    elif not exhaustive:
+    if not exhaustive:
         options = prune(grouping, options, cluster.shape)
-    # FSDP gathers each unit again for its backward, but for the one that the backward starts with.
-    keep = {w: (recipe == "ddp" or w == len(segments)) if recipe else None for w in range(1, len(segments) + 1)}
+    keep: dict[int, bool | None] = dict.fromkeys(range(1, len(segments) + 1))
     return Space(segments, windows, grouping, options, policy, keep)
 
 

@@ -6,31 +6,64 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.plan import Request
-from explorer.schedule.lowering import lower
+from explorer.plan.recipe import Recipe
 from explorer.schedule.pricing import Pricer, StepSettings
-from explorer.schedule.simulator import simulate
-from explorer.schedule.stock import stock_program
 from explorer.solver.cache import cached
 from explorer.solver.found import Found
-from explorer.solver.search import Search
-from explorer.solver.space import space_of
+from explorer.solver.pins import pinned_nodes
+from explorer.solver.recipes.candidates import Saving, checkpoint_choices
+from explorer.solver.recipes.layout import model_of, resolve
+from explorer.solver.recipes.pricing import priced
+from explorer.solver.recipes.search import Priced, StockSearch
 
 
 def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Found:
     """The same whatever the budget."""
+    assert request.recipe is not None
+    recipe = request.recipe
 
     def make() -> Found:
-        assert isinstance(request.recipe, str)
-        space = space_of(graph, cluster, request.pins, request.recipe, request.recompute, False)
-        pricer = Pricer(graph, cluster, settings)
-        program = stock_program(lower(space.windows, Search(space, pricer, False).unconstrained(), pricer))
-        return Found(program, simulate(program, settings.grad_accum))
+        layout = resolve(graph, cluster, settings, recipe, request.recompute)
+        pricer = cached(graph, "pricers", (cluster, settings), lambda: Pricer(graph, cluster, settings))
+        return priced(layout, pricer, pinned_nodes(request.pins, graph, cluster))
 
-    return cached(graph, "recipes", (cluster, settings, repr(replace(request, memory_budget=0))), make, keep=24)
+    return cached(graph, "recipes", (cluster, settings, recipe, request.recompute, repr(request.pins)), make, keep=24)
 
 
 def best_stock(
     graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
 ) -> tuple[Request, Found]:
-    """The fastest recipe that fits, with a gap, or else the smallest."""
-    raise ExplorerError('target="fsdp2" is not supported. Leave out target.')
+    """The fastest recipe that fits, or else the smallest. Given a recipe, only its checkpoints are chosen."""
+    given = Recipe.named(request.recipe, cluster) if isinstance(request.recipe, str) else request.recipe
+    pinned_nodes(request.pins, graph, cluster)  # their errors are the user's, not a candidate's
+
+    def found_for(recipe: Recipe) -> Found:
+        return priced_recipe(graph, cluster, settings, replace(request, recipe=recipe, recompute="none"))
+
+    if given and (given.checkpoint or given.selective_checkpoint):
+        return request, found_for(given)
+    # A program is large and its two figures are not, so these outlast it and make the next budget quick.
+    figures: dict[Recipe, Priced | None] = cached(
+        graph, "figures", (cluster, settings, repr(request.pins), bool(given)), dict
+    )
+
+    def price(recipe: Recipe) -> Priced | None:
+        if recipe not in figures:
+            found = found_for(recipe)
+            figures[recipe] = Priced(recipe, found.time, found.peak) if given or found.recipe else None
+        return figures[recipe]
+
+    model = model_of(graph)
+    search = StockSearch(model, cluster, settings, price, request.memory_budget, request.recompute, deadline)
+    if given:
+        resolve(graph, cluster, settings, given, "none")
+        search.fit(given, [Saving(None, choice) for choice in checkpoint_choices(model.tree, given, "auto")])
+    else:
+        search.run()
+    if search.best is None:
+        raise ExplorerError(
+            f"no layout of stock PyTorch has the pins {', '.join(map(repr, request.pins))}. "
+            "Drop them and describe the layout as a Recipe, or leave out target."
+        )
+    gap = None if given else 1 - search.least_time / search.best.time if search.best.time else 0.0
+    return request, replace(found_for(search.best.recipe), gap=gap)

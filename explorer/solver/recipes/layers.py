@@ -1,0 +1,195 @@
+"""The layers that tensor parallelism can split, and whether the code between two of them can run on shards."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from explorer.graph import Graph, Node, Value, ops
+from explorer.solver.recipes.dims import Dims
+from explorer.solver.recipes.modules import Tree
+
+EMBEDDING = "explorer.embedding"
+# Between a head and its loss, DTensor runs these on split classes. It mixes with no plain tensor but the labels.
+_BEFORE_LOSS = {"to_copy", "clone", "reshape", "slice", "mul", "div", "tanh", "log_softmax", "pick"}
+
+
+class Layer(NamedTuple):
+    """A module that is one matmul or lookup on its own weight. It sums over the weight's other dim.
+
+    `out_dim` is 0 for nn.Linear, and 1 for an embedding and for a weight that is stored transposed.
+    """
+
+    path: str
+    node: Node
+    weight: Node
+    bias: Node | None
+    out_dim: int
+    is_stock: bool
+
+    @property
+    def is_embedding(self) -> bool:
+        return self.node.op == EMBEDDING
+
+    @property
+    def operand(self) -> Value:
+        return next(value for value in self.node.inputs if value is not self.weight.outputs[0])
+
+    def dim(self, style: str) -> int:
+        """The dim of the weight that this style splits."""
+        return 1 - self.out_dim if style == "row" else self.out_dim
+
+
+@dataclass
+class Region:
+    """What a layer's output features run through, until other layers sum over them or a loss picks from them."""
+
+    colour: int
+    pieces: int = 0
+    columns: list[str] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)
+    ends_in_loss: bool = False
+    obstacle: str | None = None
+
+
+class Model:
+    """What is known of a graph's modules, whatever the mesh."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.tree, self.dims = graph, Tree(graph), Dims(graph)
+        found = [layer for path in self.tree.modules if (layer := self._layer(path))]
+        self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
+        self.layer_of = {layer.node.id: layer for layer in found}
+        self.memo: dict[object, Any] = {}
+        self._regions: dict[int, Region] = {}
+
+    @cached_property
+    def streams(self) -> set[int]:
+        """The colours of the features that blocks hand on."""
+        results = (value for block in self.tree.blocks for value in self.tree.modules[block].calls[0].outputs.values())
+        values = [self.graph.value(value) for value in results if value in self.graph.producer]
+        return {self.dims.colour(value, -1) for value in values if value.shape}
+
+    @cached_property
+    def learned(self) -> set[int]:
+        """The values of the forward that have a gradient to pass on."""
+        targets = (self.graph.nodes[node.args["target"]] for node in self.graph.nodes if node.op == "gradient")
+        found = {target.outputs[0].id for target in targets}
+        for node in self.tree.forward:
+            if any(value.id in found for value in node.inputs):
+                found.update(value.id for value in node.outputs if "float" in value.dtype)
+        return found
+
+    @cached_property
+    def mixed(self) -> dict[int, Node]:
+        """The forward's nodes that have lost the batch dim, and work on all samples together."""
+        found: dict[int, Node] = {}
+        values: set[int] = set()
+        for node in self.tree.forward:
+            if self.dims.factor(node, self.dims.batch) is None:
+                floats = [value for value in node.inputs if "float" in value.dtype]
+                colours = {self.dims.colour(value, dim) for value in floats for dim in range(len(value.shape))}
+                if not colours.isdisjoint(self.dims.batch) or any(value.id in values for value in floats):
+                    found[node.id] = node
+                    values.update(value.id for value in node.outputs)
+        return found
+
+    def _layer(self, path: str) -> Layer | None:
+        tree, graph = self.tree, self.graph
+        if not path or tree.children[path] or not (call := tree.call(path)) or call.returned or "0" not in call.inputs:
+            return None
+        work = [node for node in tree.nodes(path) if node.op != ops.RESHAPE]
+        own = {
+            alias: graph.nodes[p.node]
+            for n in tree.weights[path]
+            for p in [graph.parameters[n]]
+            for alias in (n, *p.aliases)
+        }
+        weight, bias = own.get(f"{path}.weight"), own.get(f"{path}.bias")
+        if len(work) != 1 or weight is None or len(weight.shape) != 2 or len(tree.weights[path]) != 1 + bool(bias):
+            return None
+        (node,), base = work, tree.modules[path].base
+        if node.op == EMBEDDING and base == "embedding" and node.inputs[0] is weight.outputs[0]:
+            return Layer(path, node, weight, None, 1, True)
+        if node.op != ops.MATMUL or node.inputs[1:] != weight.outputs + (bias.outputs if bias else ()):
+            return None
+        signature = self.dims.signatures[node.id]
+        if None in signature.inputs[1] or signature.outputs[0][-1] not in signature.inputs[1]:
+            return None
+        out_dim = signature.inputs[1].index(signature.outputs[0][-1])
+        return Layer(path, node, weight, bias, out_dim, base == "linear" and out_dim == 0)
+
+    def why_not_split(self, path: str, style: str, ranks: int) -> str | None:
+        if (layer := self.layers.get(path)) is None:
+            return "it is not a plain linear layer or embedding that is called once"
+        if (size := layer.weight.shape[layer.dim(style)]) % ranks:
+            return f"{ranks} ranks do not divide its {size} {'rows' if layer.is_embedding else 'features'}"
+        if self.tree.modules[path].calls[0].overwritten:
+            return "its result is changed in place, which autograd forbids on a DTensor's local part"
+        for weight in filter(None, (layer.weight, layer.bias)):
+            if others := [node for node in self.tree.weight_users(weight.name) if node.id not in self.layer_of]:
+                return f"{weight.name!r} is also used at {others[0].source}"
+        return None
+
+    def region(self, layer: Layer) -> Region:
+        colour = self.dims.colour(layer.weight.outputs[0], layer.out_dim)
+        if colour not in self._regions:
+            region = self._regions[colour] = Region(colour)
+            self._explore(region)
+        return self._regions[colour]
+
+    def _explore(self, region: Region) -> None:
+        graph, dims = self.graph, self.dims
+        nodes: dict[int, Node] = {}
+        for value, dim in dims.holders[region.colour]:
+            source = graph.producer[value.id]
+            users = self.tree.users(value.id)
+            if source.op == "parameter" and all(user.id in self.layer_of for user in users):
+                pass
+            elif not source.is_op:
+                region.obstacle = f"they meet {source.name!r}, which stays whole"
+            elif dims.signatures[source.id].outputs[source.outputs.index(value)][dim] is None:
+                region.obstacle = f"{ops.short_name(source.op)} at {source.source} makes them whole"
+            else:
+                nodes[source.id] = source
+            for user in users:
+                terms = [
+                    term for v, term in zip(user.inputs, dims.signatures[user.id].inputs, strict=True) if v is value
+                ]
+                if not user.is_op:
+                    region.obstacle = "the model returns them"
+                elif any(term[dim] is None for term in terms):
+                    region.obstacle = f"{ops.short_name(user.op)} at {user.source} needs them all"
+                nodes[user.id] = user
+            if region.obstacle:
+                return
+        region.ends_in_loss = any(node.op == "explorer.pick" for node in nodes.values())
+        for node in sorted(nodes.values(), key=lambda node: node.id):
+            region.obstacle = region.obstacle or self._visit(region, node)
+        if not region.obstacle and not region.rows and not region.ends_in_loss:
+            region.obstacle = "no layer sums over them"
+
+    def _visit(self, region: Region, node: Node) -> str | None:
+        signature, where = self.dims.signatures[node.id], f"{ops.short_name(node.op)} at {node.source}"
+        factors = [factor for factor, colour in self.dims.colours[node.id].items() if colour == region.colour]
+        if len(factors) != 1:
+            return f"{where} has them on two dims"
+        region.pieces = math.gcd(region.pieces, signature.sizes[factors[0]])
+        kept = all(factors[0] in term for term in signature.outputs)
+        if layer := self.layer_of.get(node.id):
+            if factors[0] not in signature.inputs[0 if layer.is_embedding else 1]:
+                return f"{where} has them as its rows"
+            (region.columns if kept else region.rows).append(layer.path)
+            if kept and region.ends_in_loss and not layer.is_stock:
+                return f"{layer.path!r} is not an nn.Linear"
+        elif region.ends_in_loss:
+            root, name = self.tree.call(""), ops.short_name(node.op)
+            if root is None or node.outputs[0].id >= root.stop:
+                return "the loss is taken outside the model"
+            users = [user.op for user in self.tree.users(node.outputs[0].id)]
+            plain = name != "log_softmax" or (len(node.shape) == 2 and users == ["explorer.pick"])
+            if name not in _BEFORE_LOSS or len(node.inputs) != 1 + (name == "pick") or not plain:
+                return f"{where} is more than a plain cross entropy"
+        elif not kept or factors[0] in signature.exchanged:
+            return f"{where} mixes them"
+        return None

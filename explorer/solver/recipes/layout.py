@@ -1,0 +1,162 @@
+"""A `Recipe`, worked out for one graph on one cluster."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+from explorer.hardware import Cluster
+from explorer.plan.recipe import Recipe
+from explorer.schedule.pricing import StepSettings
+from explorer.solver.cache import cached
+from explorer.solver.recipes.layers import Model
+from explorer.solver.recipes.megatron import Extent, checked, megatron, tensor_parallel
+from explorer.solver.recipes.modules import Tree, enclosing
+from explorer.solver.recipes.tensor_parallel import TensorParallel
+
+
+@dataclass(frozen=True)
+class StockLayout:
+    """Axes are known by their index, and those of size 1 are left out.
+
+    Attributes:
+        recipe: The same, with no default left in it.
+        batch_axes: The replicated and sharded axes, as far as the batch has samples for them.
+        checkpoints: For each checkpointed module, whether it is selective.
+        is_ddp: Whether DistributedDataParallel runs it, and not `fully_shard`.
+    """
+
+    model: Model
+    recipe: Recipe
+    replicate: tuple[int, ...]
+    shard: tuple[int, ...]
+    batch_axes: tuple[int, ...]
+    tensor_axis: int | None
+    tensor_parallel: TensorParallel | None
+    units: list[str]
+    resharded: set[str]
+    checkpoints: dict[str, bool]
+    is_ddp: bool
+    notes: tuple[str, ...]
+
+    @property
+    def data_axes(self) -> tuple[int, ...]:
+        return tuple(sorted(self.replicate + self.shard))
+
+
+def model_of(graph: Graph) -> Model:
+    return cached(graph, "modules", (), lambda: Model(graph), keep=1)
+
+
+def compute_dtype_of(graph: Graph) -> str | None:
+    """The dtype that weights are cast to, if any is."""
+    used = (graph.nodes[p.node].dtype for p in graph.parameters.values() if graph.nodes[p.node].dtype != p.dtype)
+    return next(used, None)
+
+
+def resolve(
+    graph: Graph, cluster: Cluster, settings: StepSettings, recipe: Recipe | str, recompute: str
+) -> StockLayout:
+    recipe = Recipe.named(recipe, cluster) if isinstance(recipe, str) else recipe
+    model = model_of(graph)
+    tree, mesh, names = model.tree, cluster.shape, cluster.axis_names
+    replicate = sorted(map(cluster.axis_index, recipe.replicate))
+    tensor = [] if recipe.tensor_axis is None else [cluster.axis_index(recipe.tensor_axis)]
+    rest = [axis for axis in range(len(mesh)) if axis not in replicate + tensor]
+    shard = rest if recipe.shard is None else sorted(map(cluster.axis_index, recipe.shard))
+    if idle := [names[axis] for axis in rest if axis not in shard and mesh[axis] > 1]:
+        raise ExplorerError(f"the Recipe has no use for the axis {idle[0]!r}. Add it to replicate or to shard.")
+
+    styles: dict[str, str] = {}
+    notes: list[str] = []
+    ranks = mesh[tensor[0]] if tensor else 1
+    if recipe.tensor_parallel is not None:
+        given = {
+            path: s for name, s in recipe.tensor_parallel.items() for path in tree.select("tensor_parallel", [name])
+        }
+        styles, notes = checked(model, given, ranks) if ranks > 1 else ({}, [])
+    elif ranks > 1:
+        styles, notes = megatron(model, ranks, Extent())
+
+    is_ddp = not (styles or recipe.units or any(mesh[axis] > 1 for axis in shard) or compute_dtype_of(graph))
+    is_ddp &= {settings.reduce_dtype} <= {None, *(parameter.dtype for parameter in graph.parameters.values())}
+    checkpoints = _checkpoints(tree, recipe, recompute) if graph.training else {}
+    units = [] if is_ddp else _units(tree, recipe, checkpoints)
+    reshard = recipe.reshard_after_forward
+    resharded = set(units if reshard is True else tree.select("reshard_after_forward", reshard or ()))
+    if recipe.units is not None and (strays := sorted(resharded.difference(units))):
+        raise ExplorerError(f"reshard_after_forward names {strays[0]!r}, which is not a unit. Add it to units.")
+    resharded.intersection_update(units)
+
+    batch_axes: list[int] = []
+    samples = model.dims.batch_size
+    for axis in sorted(replicate + shard):
+        if 1 < mesh[axis] <= samples:
+            batch_axes.append(axis)
+            samples //= mesh[axis]
+        elif mesh[axis] > 1:
+            notes = [*notes, f"The batch is too small to split over {names[axis]!r}, whose ranks repeat the same work."]
+
+    explicit = replace(
+        recipe,
+        units=tree.globs(units),
+        reshard_after_forward=bool(resharded) if len(resharded) in (0, len(units)) else tree.globs(resharded),
+        replicate=tuple(names[axis] for axis in replicate),
+        shard=tuple(names[axis] for axis in shard),
+        tensor_parallel=tree.style_globs(styles),
+        checkpoint=tree.globs([path for path, selective in checkpoints.items() if not selective]),
+        selective_checkpoint=tree.globs([path for path, selective in checkpoints.items() if selective]),
+    )
+    return StockLayout(
+        model,
+        explicit,
+        tuple(axis for axis in replicate if mesh[axis] > 1),
+        tuple(axis for axis in shard if mesh[axis] > 1),
+        tuple(batch_axes),
+        tensor[0] if styles else None,
+        tensor_parallel(model, styles, ranks) if styles else None,
+        units,
+        resharded,
+        checkpoints,
+        is_ddp,
+        tuple(notes),
+    )
+
+
+def _checkpoints(tree: Tree, recipe: Recipe, recompute: str) -> dict[str, bool]:
+    found = dict.fromkeys(tree.select("checkpoint", recipe.checkpoint), False)
+    found |= dict.fromkeys(tree.select("selective_checkpoint", recipe.selective_checkpoint), True)
+    if recompute in ("selective", "full"):
+        if found:
+            raise ExplorerError(f"the Recipe says what to checkpoint, and so does recompute={recompute!r}. Drop one.")
+        return checkpointable(tree, tree.repeats, recompute == "selective")
+    for path, selective in found.items():
+        outer = enclosing(path.rpartition(".")[0], found) if path else None
+        reason = tree.why_not_checkpointed(path, selective) if outer is None else f"{outer!r} around it is already"
+        if reason:
+            raise ExplorerError(f"{path!r} can't be checkpointed: {reason}. Take it out of the Recipe.")
+    return found
+
+
+def checkpointable(tree: Tree, paths: Collection[str], selective: bool) -> dict[str, bool]:
+    """Those of the modules that can be checkpointed, and whether selectively. One that can't be that is so fully."""
+    return {
+        path: selective and tree.why_not_checkpointed(path, True) is None
+        for path in paths
+        if tree.why_not_checkpointed(path, False) is None
+    }
+
+
+def _units(tree: Tree, recipe: Recipe, checkpoints: Collection[str]) -> list[str]:
+    def why_not(path: str) -> str | None:
+        if (outer := enclosing(path.rpartition(".")[0], checkpoints)) is not None:
+            return f"it is inside the checkpointed {outer!r}, and the gathers of a second forward are not priced"
+        return tree.why_not_unit(path)
+
+    if recipe.units is None:
+        return [path for path in tree.blocks if why_not(path) is None]
+    units = [path for path in tree.select("units", recipe.units) if path and tree.weights[path]]
+    for path in units:
+        if reason := why_not(path):
+            raise ExplorerError(f"{path!r} can't be an FSDP unit: {reason}. Leave its weights to the unit around it.")
+    return units

@@ -1,0 +1,80 @@
+"""The program that stock PyTorch runs for a layout, and its time and memory."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+from explorer.graph import Node, ops
+from explorer.schedule.lowering import Decisions, lower
+from explorer.schedule.pricing import Pricer
+from explorer.schedule.simulator import simulate
+from explorer.schedule.stock import stock_program
+from explorer.schedule.units import Unit
+from explorer.schedule.windows import windows_of
+from explorer.solver.found import Found
+from explorer.solver.pins import Pin
+from explorer.solver.recipes.layout import StockLayout
+from explorer.solver.recipes.modules import enclosing
+from explorer.solver.recipes.strategies import strategies_of, weight_layout
+
+_MATMULS = (ops.MATMUL, "aten.convolution.default")
+
+
+def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ...]]) -> Found:
+    model, graph, tree = layout.model, pricer.graph, layout.model.tree
+    spans = {path: tree.span(tree.modules[path].calls[0]) for path in layout.units}
+    runs = [(tree.span(call), how) for path, how in layout.checkpoints.items() for call in tree.modules[path].calls]
+    edges = (edge for span in [*spans.values(), *(span for span, _ in runs)] for edge in (span.start, span.stop))
+    cuts = sorted({0, len(tree.forward), *edges})
+    segment_at = {cut: index for index, cut in enumerate(cuts)}
+    segments = [tree.forward[start:stop] for start, stop in pairwise(cuts)] or [[]]
+    if (key := ("windows", *cuts)) not in model.memo:
+        windows = windows_of(graph, segments)
+        model.memo[key] = windows, {(v.id, i) for i, w in enumerate(windows) for n in w.nodes for v in n.inputs}
+    windows, kept = model.memo[key]
+
+    recomputed: set[int] = set()
+    cached: dict[int, list[int]] = {}
+    inside: set[tuple[int, int]] = set()
+    for span, selective in runs:
+        nodes, segment = tree.forward[span.start : span.stop], segment_at[span.start]
+        saved = [node.id for node in _selected(nodes)] if selective else []
+        if saved and any(value.id in model.learned for node in nodes for value in node.outputs):
+            cached[segment] = saved
+        recomputed.update({node.id for node in nodes}.difference(saved))
+        inside.update((value.id, segment + 1) for node in nodes for value in node.outputs)
+    # Autograd keeps the converted tensor that an op read. A checkpoint keeps only those that it was given.
+    kept = kept - inside
+
+    strategies = strategies_of(layout, pricer.cluster, pins)
+    draft = lower(windows, Decisions(strategies, recomputed, kept), pricer)
+    units = {"": Unit(0, len(segments) - 1, False, False)}
+    for path in sorted(layout.units, key=lambda path: (spans[path].start, -spans[path].stop, path)):
+        if span := spans[path]:
+            start = tree.modules[path].calls[0].start
+            inputs = (value for node in tree.nodes(path) for value in node.inputs if value.id < start)
+            learns = any(v.id in model.learned and graph.producer[v.id].op != "parameter" for v in inputs)
+            units[path] = Unit(segment_at[span.start], segment_at[span.stop] - 1, path in layout.resharded, learns)
+    for name, parameter in graph.parameters.items():
+        node = graph.nodes[parameter.node]
+        units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, pricer.mesh)))
+    program = stock_program(draft, windows, list(units.values()), layout.data_axes, cached, layout.is_ddp)
+    expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
+    simulation = simulate(program, pricer.settings.grad_accum)
+    return Found(
+        program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *mixing_notes(layout))
+    )
+
+
+def _selected(nodes: list[Node]) -> list[Node]:
+    """Attention and every second matmul, as in torchtitan."""
+    return [node for node in nodes if node.op in _MATMULS][::2] + [node for node in nodes if node.op == ops.ATTENTION]
+
+
+def mixing_notes(layout: StockLayout) -> list[str]:
+    if not layout.batch_axes or (node := next(iter(layout.model.mixed.values()), None)) is None:
+        return []
+    where = f"{ops.short_name(node.op)} at {node.source}"
+    return [
+        f"The batch can't stay split through {where}, so its gathers are priced. Stock PyTorch would "
+        "run that on each rank's own samples: cheaper, and the same result only if samples do not affect each other."
+    ]

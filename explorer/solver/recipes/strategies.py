@@ -1,0 +1,172 @@
+"""Each node's strategy under a stock layout. There is nothing to choose: every op runs on the shards that reach it."""
+
+from collections.abc import Mapping
+
+from explorer.errors import ExplorerError
+from explorer.graph import Node, ops
+from explorer.hardware import Cluster
+from explorer.sharding.layout import Layout, Mesh
+from explorer.sharding.signature import Signature
+from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
+from explorer.solver.pins import Pin
+from explorer.solver.recipes.layers import Model
+from explorer.solver.recipes.layout import StockLayout
+from explorer.solver.recipes.tensor_parallel import TensorParallel
+
+_WORTH_SPLITTING = 2**14  # elements, for a tensor that has lost its batch dim
+
+
+def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tuple[Pin, ...]]) -> list[Strategy]:
+    model, mesh, plan = layout.model, cluster.shape, layout.tensor_parallel
+    dims, batch = model.dims, batch_choices(model)
+    tensor = _tensor_choices(plan) if plan else [None] * len(batch)
+    known = model.memo.setdefault(("strategies", mesh, layout.batch_axes, layout.tensor_axis), {})
+
+    def by_axis(node: Node) -> list[Choice]:
+        choices = [batch[node.id] if axis in layout.batch_axes else None for axis in range(len(mesh))]
+        if layout.tensor_axis is not None:
+            choices[layout.tensor_axis] = tensor[node.id]
+        return choices
+
+    strategies: list[Strategy] = []
+    for node in model.graph.nodes:
+        if node.op == "parameter":
+            strategy = Strategy((), (weight_layout(layout, node, mesh, layout.shard, pins.get(node.id, ())),))
+        elif node.op == "gradient":
+            strategy = Strategy(strategies[node.args["target"]].outputs, ())
+        elif node.id in pins:
+            strategy = _pinned(node, dims.signatures[node.id], by_axis(node), pins[node.id], cluster)
+        elif (strategy := known.get(key := (dims.forms[node.id], batch[node.id], tensor[node.id]))) is None:
+            strategy = known[key] = strategy_for(node, dims.signatures[node.id], by_axis(node), mesh)
+        strategies.append(strategy)
+    return strategies
+
+
+def weight_layout(
+    layout: StockLayout, weight: Node, mesh: Mesh, shard: tuple[int, ...] = (), pins: tuple[Pin, ...] = ()
+) -> Layout:
+    """FSDP shards the first dim, after tensor parallelism has made its own cut. It can't shard a scalar."""
+    cuts: dict[int, int | None] = {}
+    if layout.tensor_parallel and layout.tensor_axis is not None:
+        cuts[layout.tensor_axis] = layout.tensor_parallel.weight_dims.get(weight.id)
+    cuts |= dict.fromkeys(shard if weight.shape else (), 0)
+    cuts |= {pin.axis: None if pin.placement == "R" else int(pin.placement[2:-1]) for pin in pins if mesh[pin.axis] > 1}
+    result = Layout.replicated(len(weight.shape))
+    for axis, dim in cuts.items():
+        if dim is not None:
+            result = result.with_dim(dim, (*result.dims[dim], axis), 1, weight.shape[dim], mesh)
+    return result
+
+
+def _pinned(
+    node: Node, signature: Signature, choices: list[Choice], pins: tuple[Pin, ...], cluster: Cluster
+) -> Strategy:
+    others = [None, *(Split(*item) for item in signature.sizes.items()), *map(Partial, signature.linear)]
+    for pin in (pin for pin in pins if cluster.shape[pin.axis] > 1):
+        for choice in [choices[pin.axis], *others]:
+            choices[pin.axis] = choice
+            if strategy_for(node, signature, choices, cluster.shape).outputs[0].placement(pin.axis) == pin.placement:
+                break
+        else:
+            raise ExplorerError(
+                f"the pin {pin.glob!r} can't hold: {node.name} {list(node.shape)} can't be {pin.placement} on "
+                f"{cluster.axis_names[pin.axis]!r}. Drop it, or use 'R'."
+            )
+    return strategy_for(node, signature, choices, cluster.shape)
+
+
+def _passing(node: Node, signature: Signature, partial: set[int]) -> Partial | None:
+    """A backward op is linear in its gradient, so ranks that each hold a term of that hold a term of its result."""
+    held = {index for index, value in enumerate(node.inputs) if value.id in partial}
+    if not held or not node.is_op:
+        return None
+    linear = list(signature.linear)
+    if node.op == ops.MATMUL and len(node.inputs) == 2:
+        linear += [(0,), (1,)]
+    elif (
+        node.op.startswith(("aten.", "explorer."))
+        and "backward" in node.op
+        and next(iter(node.args)).startswith("grad")
+    ):
+        linear.append((0,))
+    return next((Partial(inputs) for inputs in linear if held.issubset(inputs)), None)
+
+
+def _summed(node: Node, signature: Signature, choice: Choice) -> list[int]:
+    """The outputs that are partial sums."""
+    if choice is None or (isinstance(choice, Split) and choice.factor in signature.exchanged):
+        return []
+    terms = zip(node.outputs, signature.outputs, strict=True)
+    return [value.id for value, term in terms if isinstance(choice, Partial) or choice.factor not in term]
+
+
+def batch_choices(model: Model) -> list[Choice]:
+    """What an axis that splits the batch does at each node."""
+    if "batch" in model.memo:
+        return model.memo["batch"]
+    graph, dims = model.graph, model.dims
+    choices: list[Choice] = []
+    partial: set[int] = set()
+    stand_ins: dict[int, int] = {}
+    for node in graph.nodes:
+        signature, choice = dims.signatures[node.id], None
+        if node.op == "input":
+            dim = graph.inputs[node.name].batch_dim
+            factor = None if dim is None else signature.outputs[0][dim]
+        else:
+            factor = dims.factor(node, dims.batch)
+        if factor:
+            size = signature.sizes[factor]
+            choice = Split(factor, dims.batch_size if size % dims.batch_size == 0 and dims.batch_size > 1 else size)
+        elif (node.id if node.phase == "forward" else node.origin) in model.mixed and node.is_op:
+            choice = _without_batch(model, node, stand_ins)
+        if node.phase == "backward":
+            choice = choice or _passing(node, signature, partial)
+            partial.update(_summed(node, signature, choice))
+        choices.append(choice)
+    model.memo["batch"] = choices
+    return choices
+
+
+def _without_batch(model: Model, node: Node, stand_ins: dict[int, int]) -> Choice:
+    """Where samples are mixed, as when tokens go to experts, some other dim shares out the work."""
+    signature, colours = model.dims.signatures[node.id], model.dims.colours[node.id]
+    kept = [f for f in signature.outputs[0] if f and f not in signature.exchanged]
+    if not kept or node.outputs[0].numel < _WORTH_SPLITTING or "float" not in node.dtype:
+        return None
+    factor = next((f for f in kept if colours[f] in stand_ins), max(kept, key=signature.sizes.__getitem__))
+    stand_ins.setdefault(colours[factor], node.id)
+    return Split(factor, signature.sizes[factor])
+
+
+def _tensor_choices(plan: TensorParallel) -> list[Choice]:
+    if (key := ("tensor", id(plan))) in plan.model.memo:
+        return plan.model.memo[key]
+    dims, choices = plan.model.dims, []
+    company = {column: len(entry.columns) for entry in plan.entries for column in entry.columns}
+    missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
+    partial: set[int] = set()  # gradients of the weights of norms
+    on_sequence: set[int] = set()  # gradients that a rank has a part of
+    for node in plan.model.graph.nodes:
+        signature = dims.signatures[node.id]
+        choice: Choice = plan.split_of(node) if node.is_op else None
+        if node.phase == "backward" and node.is_op:
+            if ops.short_name(node.op) == "add" and len(node.inputs) == 2:
+                # Which node an accumulation of gradients is filed under says nothing of its layout.
+                if waiting := [missing[value.id] for value in node.inputs if missing.get(value.id)]:
+                    choice = Partial((0, 1))
+                    missing[node.outputs[0].id] = min(waiting) - (len(waiting) - 1)
+                elif any(value.id in on_sequence for value in node.inputs) and len(node.shape) == 3:
+                    choice = Split(signature.outputs[0][plan.sequence_dim] or "", plan.ranks)
+            choice = choice or _passing(node, signature, partial)
+            summed = _summed(node, signature, choice)
+            if node.op == ops.MATMUL and node.origin in plan.columns:
+                missing.update(dict.fromkeys(summed, company.get(plan.columns[node.origin].path, 1) - 1))
+            elif node.outputs[0].id not in missing:
+                partial.update(summed)
+            if isinstance(choice, Split) and dims.colours[node.id].get(choice.factor) not in plan.local:
+                is_sequence = node.op not in ops.CONTRACTIONS
+                on_sequence.update(value.id for value in node.outputs if is_sequence and value.id not in summed)
+        choices.append(choice)
+    plan.model.memo[key] = choices
+    return choices

@@ -1,0 +1,153 @@
+"""The pieces of generated source: literals that keep a name as text, loops over blocks, and fixed helpers."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from explorer.solver.recipes.modules import enclosing
+
+Lines = list[str]
+_WIDTH = 112
+
+# Each name that generated code may use, and where it is from.
+IMPORTS = {
+    "torch.distributed._composable.replicate": ("replicate",),
+    "torch.distributed.device_mesh": ("DeviceMesh",),
+    "torch.distributed.fsdp": ("MixedPrecisionPolicy", "fully_shard"),
+    "torch.distributed.tensor": ("DTensor", "Replicate", "Shard", "distribute_module", "distribute_tensor"),
+    "torch.distributed.tensor.parallel": (
+        "ColwiseParallel",
+        "PrepareModuleInput",
+        "PrepareModuleOutput",
+        "RowwiseParallel",
+        "SequenceParallel",
+        "loss_parallel",
+        "parallelize_module",
+    ),
+    "torch.utils._pytree": ("tree_map_only",),
+    "torch.utils.checkpoint": ("CheckpointPolicy", "checkpoint", "create_selective_checkpoint_contexts"),
+}
+
+HELPERS = {
+    "split_layer": '''
+def split_layer(layer, mesh, placements, takes, gives, given=None):
+    """As ColwiseParallel and RowwiseParallel, for a layer that is not an nn.Linear."""
+    for name, weight in list(layer.named_parameters()):
+        split = distribute_tensor(weight, mesh, [placements[name]])
+        layer.register_parameter(name, torch.nn.Parameter(split, weight.requires_grad))
+
+    def enter(layer, args, mesh):
+        x = args[0] if isinstance(args[0], DTensor) else DTensor.from_local(args[0], mesh, [given or takes])
+        return x.redistribute(placements=[takes])
+
+    def leave(layer, y, mesh):
+        return y.redistribute(placements=[gives]).to_local()
+
+    distribute_module(layer, mesh, input_fn=enter, output_fn=leave)
+''',
+    "plain_loss": '''
+def plain_loss(model, args, output):
+    """Return the loss as an ordinary tensor. The logits stay a DTensor."""
+    return tree_map_only(DTensor, lambda x: x if x.ndim else x.full_tensor(), output)
+''',
+    "recompute": '''
+def recompute(module, **options):
+    """Run the module's forward again in the backward. Its parameters keep their names."""
+    forward = module.forward
+
+    def checkpointed(*args, **kwargs):
+        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False, **options)
+
+    module.forward = checkpointed
+''',
+    "selective": '''
+def selective():
+    """Keep attention and every second matmul, and recompute the rest."""
+    matmuls = [0, 0]  # in the forward, and when it runs again
+
+    def policy(context, op, *args, **kwargs):
+        name = op.__name__.partition(".")[0]
+        keep = name.startswith("_scaled_dot_product")
+        if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+            matmuls[context.is_recompute] += 1
+            keep = matmuls[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+''',
+    "reduce_over": '''
+def reduce_over(groups, divisor):
+    """A hook for the gradient of a scalar parameter, which FSDP can't hold."""
+
+    def hook(gradient):
+        gradient = gradient / divisor
+        for group in groups:
+            torch.distributed.all_reduce(gradient, group=group)
+        return gradient
+
+    return hook
+''',
+}
+
+
+def text(name: str) -> str:
+    """A string literal in ASCII. Every name from a model or a mesh goes through here, in comments too."""
+    literal = ascii(name)
+    return f'"{literal[1:-1]}"' if '"' not in name and "'" not in name else literal
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    items = list(items)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def dict_of(items: Mapping[str, str]) -> str:
+    return "{" + ", ".join(f"{text(key)}: {value}" for key, value in items.items()) + "}"
+
+
+def call(function: str, *arguments: str, **keywords: str | None) -> Lines:
+    """On one line if it fits there."""
+    parts = [*arguments, *(f"{key}={value}" for key, value in keywords.items() if value is not None)]
+    line = f"{function}({', '.join(parts)})"
+    return [line] if len(line) <= _WIDTH - 8 else [f"{function}(", *(f"    {part}," for part in parts), ")"]
+
+
+def indented(lines: Iterable[str]) -> Lines:
+    return [f"    {line}" if line else "" for line in lines]
+
+
+def submodule(parent: str, path: str) -> str:
+    return f"{parent}.get_submodule({text(path)})" if path else parent
+
+
+def by_block(paths: Iterable[str], blocks: Collection[str]) -> dict[str, dict[str, str]]:
+    """For each block, and "" for the rest of the model: the paths in it, each to its path from there."""
+    found: dict[str, dict[str, str]] = {}
+    for path in paths:
+        block = enclosing(path, blocks) or ""
+        found.setdefault(block, {})[path] = path[len(block) + bool(block) :]
+    return found
+
+
+def loops(bodies: Mapping[str, Lines]) -> Lines:
+    """Blocks that follow each other, and get the same lines on `block`, share a loop. The lines for "" come last."""
+    lines: Lines = []
+    blocks = [block for block in bodies if block]
+    for (parent, body), run in itertools.groupby(blocks, lambda block: (block.rpartition(".")[0], bodies[block])):
+        paths = list(run)
+        if len(paths) == 1:
+            lines += [f"block = {submodule('model', paths[0])}", *body]
+        else:
+            lines += [*_loop_header(parent, paths), *indented(body)]
+    return lines + bodies.get("", [])
+
+
+def _loop_header(parent: str, paths: Sequence[str]) -> Lines:
+    names = [path.rpartition(".")[2] for path in paths]
+    if not all(name.isascii() and name.isdigit() and str(int(name)) == name for name in names):
+        return [f"for block in map(model.get_submodule, {tuple_of(map(text, paths))}):"]
+    numbers = [int(name) for name in names]
+    span = range(numbers[0], numbers[-1] + 1, max(numbers[1] - numbers[0], 1))
+    bounds = [span.start, span.stop, span.step][span.start == 0 and span.step == 1 : 2 + (span.step > 1)]
+    indices = f"range({', '.join(map(str, bounds))})" if list(span) == numbers else str(tuple(numbers))
+    template = parent.replace("{", "{{").replace("}", "}}") + "." * bool(parent) + "{index}"
+    return [f"for index in {indices}:", f"    block = model.get_submodule(f{text(template)})"]
