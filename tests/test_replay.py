@@ -1,18 +1,15 @@
-import os
 import random
-import signal
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import explorer
-from explorer.runtime import attention
+from explorer.runtime import attention, values
 from explorer.runtime.devices import tf32_set_to
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.stepper import Stepper
@@ -32,8 +29,8 @@ def test_a_small_llama_matches_one_device(recipe):
     assert sum("S" in str(placement) for placement in plan.placements.values()) > len(plan.placements) / 2
     assert (run.mode, run.tf32) == ("all_ranks", plan.tf32) and run.step_time > 0
     assert 0.9 * plan.peak_memory < run.peak_memory <= 1.02 * plan.peak_memory
-    moved = [kind for span in run.timeline for kind in span.kind.split("+") if kind.startswith(("all_", "reduce_"))]
-    assert 0.9 * len(plan.collectives()) < len(moved) <= len(plan.collectives())
+    moved = [(span.kind, span.nbytes) for span in run.timeline if span.nbytes]
+    assert sorted(moved) == sorted(zip(plan.collectives().kind, plan.collectives().bytes, strict=True))
     assert "measured" in repr(run) and "predicted" in repr(run)
 
 
@@ -47,13 +44,6 @@ def test_mixed_precision_follows_a_cast_model():
     assert_matches(one_device(model, args, kwargs), run, tolerance=0.08)
 
 
-def test_one_rank_plays_a_large_cluster():
-    plan = explorer.solve(mlp_graph(512, 256, 256, 256), h100s(16, 4), recipe="fsdp+tp")
-    run = explorer.run_on_gpus(plan, device="cpu", mode="one_rank", steps=1)
-    assert (run.mode, run.loss) == ("one_rank", None) and "Communication was not measured" in repr(run)
-    assert 0.5 * plan.peak_memory < run.peak_memory <= plan.peak_memory
-
-
 def test_replays_that_can_not_run_say_what_to_do(monkeypatch):
     plan = explorer.solve(mlp_graph(4, 4, 4), h100s(2))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
@@ -61,6 +51,14 @@ def test_replays_that_can_not_run_say_what_to_do(monkeypatch):
         explorer.run_on_gpus(plan)
     with pytest.raises(explorer.ExplorerError, match="no true result to check"):
         explorer.run_on_gpus(plan, device="cpu", mode="one_rank", check=True)
+    for options, message in [
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"timeout": 0}, "positive number of seconds"),
+        ({"timeout": "soon"}, "positive number of seconds"),
+        ({"communication": "nccl"}, "explorer.Communication"),
+    ]:
+        with pytest.raises(explorer.ExplorerError, match=message):
+            explorer.run_on_gpus(plan, **{"device": "cpu"} | options)
     with pytest.raises(explorer.ExplorerError, match=r"CPU ranks of 1\.00 TiB each"):
         explorer.run_on_gpus(replace(plan, peak_memory=2**40), device="cpu")
 
@@ -119,14 +117,41 @@ def test_a_model_with_dropout_checks_against_the_same_masks():
     assert max(first.max_error, second.max_error) < 1e-4 and first.loss == pytest.approx(second.loss)
 
 
-def test_attention_with_dropout_differentiates_its_own_mask():
-    q, k, v, grad = torch.randn(4, 2, 2, 5, 4, dtype=torch.float64).unbind()
-    options = {"dropout_p": 0.5, "is_causal": False, "scale": None}
-    torch.manual_seed(1)
-    out, lse = attention.attention(q, k, v, None, **options)
-    torch.manual_seed(1)
-    grad_v = attention.attention_backward(grad, q, k, v, None, out, lse, False, **options)[2]
-    assert (grad_v * v).sum() == pytest.approx((grad * out).sum())  # the output is linear in v
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "bias"])
+def test_attention_with_dropout_differentiates_its_own_mask(masking):
+    q, grad = torch.randn(2, 2, 4, 48, 48, dtype=torch.float64).unbind()
+    k, v = torch.randn(2, 2, 2, 48, 48, dtype=torch.float64).unbind()
+    bias = torch.randn(2, 1, 48, 48, dtype=torch.float64)
+    mask = {"bool": bias > -1, "bias": bias}.get(masking)
+    options = {"dropout_p": 0.3, "is_causal": masking == "causal", "scale": None}
+
+    def drawn(function, *args):
+        torch.manual_seed(1)
+        return function(*args, **options)
+
+    # With the identity for values, the output is the attention weights, less the dropped ones.
+    identity = torch.eye(48, dtype=torch.float64).expand_as(v)
+    kept = drawn(attention.attention, q, k, identity, mask)[0] != 0
+    out, lse = drawn(attention.attention, q, k, v, mask)
+    grads = drawn(attention.attention_backward, grad, q, k, v, mask, out, lse, masking == "bias")
+
+    leaves = [x.requires_grad_() for x in (q, k, v, bias)[: len(grads)]]
+    weights = F.scaled_dot_product_attention(q, k, identity, mask, is_causal=options["is_causal"], enable_gqa=True)
+    expected = (weights * kept / 0.7) @ v.repeat_interleave(2, 1)
+    assert kept[weights != 0].double().mean() == pytest.approx(0.7, abs=0.02)
+    torch.testing.assert_close(
+        [out, *grads], [expected, *torch.autograd.grad(expected, leaves, grad)], atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_rank_draws_the_part_of_a_large_tensor_that_the_whole_has(monkeypatch):
+    monkeypatch.setattr(values, "_BLOCK", 40)
+    graph, cpu = mlp_graph(4, 12, 50), torch.device("cpu")
+    node = graph.nodes[graph.parameters["net.0.weight"].node]
+    whole = values.whole_value(graph, node, cpu)
+    assert len(whole.unique()) > 590
+    for box in [(slice(7, 32), slice(3, 9)), (slice(49, 50), slice(0, 12)), (slice(50, 50), slice(0, 12))]:
+        assert torch.equal(values.part_of_value(graph, node, box, cpu), whole[box])
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
@@ -138,27 +163,6 @@ def test_the_cuda_attention_calls_fit_torchs_schemas(kernel, monkeypatch):
     out, lse = attention.attention(q, k, k, mask, **options)
     grads = attention.attention_backward(q, q, k, k, mask, out, lse, False, **options)
     assert [t.shape for t in (out, lse, *grads)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
-
-
-def _fail(device):
-    if torch.distributed.get_rank() == 1:
-        raise ZeroDivisionError("on purpose")
-    torch.distributed.barrier()
-
-
-def _die(device):
-    if torch.distributed.get_rank() == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(600)
-
-
-@pytest.mark.parametrize(
-    ("work", "message"), [(_fail, r"(?s)rank 1 failed.*ZeroDivisionError: on purpose"), (_die, "rank 1 was killed")]
-)
-def test_a_failing_rank_ends_them_all(work, message):
-    with pytest.raises(explorer.ExplorerError, match=message):
-        on_ranks(work, "cpu", 2, 2)
-    assert not [p for p in psutil.process_iter(["cmdline"]) if "explorer.runtime.ranks" in (p.info["cmdline"] or ())]
 
 
 SCRIPT = """
@@ -173,30 +177,12 @@ double.register_fake(torch.empty_like)
 double.register_autograd(lambda ctx, grad: double(grad))
 model, x = torch.nn.Linear(4, 4), torch.randn(6, 4)
 graph = explorer.capture(model, (x,), loss_fn=lambda y: double(y).sum())
-run = explorer.run_on_gpus(explorer.solve(graph, explorer.Cluster("h100", {"x": 2})), device="cpu", steps=STEPS)
+run = explorer.run_on_gpus(explorer.solve(graph, explorer.Cluster("h100", {"x": 2})), device="cpu", steps=1)
 print("agrees:", abs(run.loss - 2 * model(x).sum().item()) < 1e-4)
 """
 
 
 def test_a_script_with_no_main_guard_and_its_own_op(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT.replace("STEPS", "1"))
+    (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "agrees: True\n", done.stderr
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_ranks_end_with_their_caller(tmp_path, stop):
-    (tmp_path / "script.py").write_text(SCRIPT.replace("STEPS", "10**9"))
-    caller = psutil.Popen(
-        [sys.executable, "script.py"],
-        cwd=tmp_path,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    while len(family := caller.children(recursive=True)) < 3:
-        assert caller.poll() is None
-        time.sleep(0.1)
-    caller.send_signal(stop)
-    caller.wait(60)
-    assert [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -12,7 +12,7 @@ from torch import Tensor
 from explorer.graph import Node, ops
 from explorer.graph.calls import bind, call_torch
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime import attention, norms
+from explorer.runtime import banded, norms
 from explorer.sharding.layout import shape_of
 
 Box = tuple[slice, ...]
@@ -97,8 +97,8 @@ def _rows(node: Node, local: Local) -> slice | None:
 OWN_OPS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
     ops.MATMUL: lambda node, local: matmul,
     ops.GROUPED_MATMUL: lambda node, local: grouped_matmul,
-    ops.ATTENTION: lambda node, local: attention.attention,
-    ops.ATTENTION_BACKWARD: lambda node, local: attention.attention_backward,
+    ops.ATTENTION: lambda node, local: banded.attention,
+    ops.ATTENTION_BACKWARD: lambda node, local: banded.attention_backward,
     "explorer.embedding": lambda node, local: partial(embedding, _rows(node, local)),
     "explorer.embedding_backward": lambda node, local: partial(embedding_backward, local.outputs[0][0]),
     "explorer.pick": lambda node, local: partial(pick, local.inputs[0][node.args["dim"]]),
