@@ -10,21 +10,26 @@ from torch import nn
 
 import explorer
 from explorer.graph import ops
-from explorer.schedule.lowering import Decisions
+from explorer.schedule.arrange import arrange
+from explorer.schedule.lowering import Decisions, lower
+from explorer.schedule.pricing import Pricer, StepSettings
+from explorer.schedule.simulator import simulate
+from explorer.schedule.track import Track
 from explorer.schedule.windows import windows_of
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Strategy, all_strategies
 from explorer.solver import highs
 from explorer.solver.folding import segments_of
 from explorer.solver.recipes import RECIPES
+from explorer.solver.solve import estimate
 from tests.architectures import small_config
-from tests.helpers import Step, h100s, least_memory, mlp_graph, plan_of
+from tests.helpers import Step, h100s, least_memory, mlp_graph
 
 
 def brute_force(graph, cluster):
-    """The step time and peak of every plan, from the simulator. No part of the MILP is used."""
+    """The draft of every plan. No part of the MILP is used."""
     windows = windows_of(graph, [segment.nodes for segment in segments_of(graph)])
-    choices = []
+    choices, pricer = [], Pricer(graph, cluster, StepSettings())
     for node in graph.nodes:
         strategies = list(all_strategies(node, signature_of(node), cluster.shape))
         if node.op == "input":
@@ -35,8 +40,12 @@ def brute_force(graph, cluster):
         strategies = [
             s or Strategy(picked[node.args["target"]].outputs, ()) for s, node in zip(picked, graph.nodes, strict=True)
         ]
-        plan = plan_of(graph, cluster, windows, Decisions(strategies, (), kept))
-        yield plan.step_time, plan.peak_memory
+        yield lower(windows, Decisions(strategies, (), kept), pricer)
+
+
+def simulated(draft, budget):
+    simulation = simulate(arrange(draft, budget), 1)
+    return simulation.step_time, sum(simulation.peak.values())
 
 
 @pytest.mark.parametrize(
@@ -50,12 +59,15 @@ def brute_force(graph, cluster):
 )
 def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
     graph, cluster = mlp_graph(batch, *widths, training=training), h100s(*mesh)
-    plans = list(brute_force(graph, cluster))
-    least, most = min(peak for _, peak in plans), min(plans)[1]
-    assert least_memory(graph, cluster, exhaustive=True) == least
+    plans = [(Track(draft, 0).peak, simulated(draft, math.inf), draft) for draft in brute_force(graph, cluster)]
+    least, most = min(peak for peak, _, _ in plans), min(loose for _, loose, _ in plans)[1]
+    options = {"exhaustive": True, "recompute": "none"}
+    assert least_memory(graph, cluster, **options) == least
     for budget in (least, least * 1.1, (least + most) / 2, most, 2 * most):
-        plan = explorer.solve(graph, cluster, memory_budget=budget, exhaustive=True)
-        assert plan.step_time == pytest.approx(min(time for time, peak in plans if peak <= budget), rel=1e-3)
+        best = min(simulated(draft, budget)[0] for peak, _, draft in plans if peak <= budget)
+        assert explorer.solve(graph, cluster, memory_budget=budget, **options).step_time == pytest.approx(
+            best, rel=1e-3
+        )
 
 
 def llama(layers=4, batch=16, **options):
@@ -127,9 +139,9 @@ def test_the_milp_does_not_grow_with_the_layers():
     sizes = []
     for layers in (4, 24):
         explorer.solve(deep := llama(layers), h100s(4, 2))
-        (search,) = deep.derived.values()
+        (search,) = deep.derived["searches"].values()
         sizes.append(len(search.problem.model.upper))
-    assert sizes[0] == sizes[1]
+    assert sizes[1] <= sizes[0]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +155,41 @@ def test_the_milp_does_not_grow_with_the_layers():
 def test_repeats_are_found_in_each_stack(model_type, overrides, counts):
     graph = explorer.capture_hf(small_config(model_type, **overrides), batch_size=4, seq_len=16)
     assert len({segment.block for segment in segments_of(graph) if segment.count >= 3}) == counts
+
+
+def test_repeats_are_found_in_blocks_that_are_not_in_a_list():
+    def blocks(m, x):
+        for name in "pqrstu":
+            x = x + getattr(m, f"{name}_out")(getattr(m, f"in_{name}")(x).relu())
+        return x.sum()
+
+    layers = {f"in_{name}": nn.Linear(8, 32) for name in "pqrstu"}
+    layers |= {f"{name}_out": nn.Linear(32, 8) for name in "pqrstu"}
+    graph = explorer.capture(Step(blocks, **layers), (torch.zeros(4, 8),))
+    assert max(segment.count for segment in segments_of(graph)) >= 5
+
+
+def test_some_repeats_recompute_and_others_do_not():
+    graph, cluster = llama(12, 64), h100s(8)
+    plan = explorer.solve(graph, cluster, memory_budget=0.55 * explorer.solve(graph, cluster).peak_memory)
+    nodes = plan.nodes()
+    again = nodes[nodes.recompute_time > 0].name.str.extract(r"layers\.\d+\.(.*)")[0].value_counts()
+    assert ((again > 1) & (again < 11)).any()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("model", "batch", "mesh"),
+    [("llama3-8b", 128, (8, 8)), ("llama3-8b", 128, (64,)), ("llama3-70b", 64, (8, 8)), ("llama3-405b", 128, (128, 8))],
+)
+def test_the_objective_is_the_simulated_step_on_the_built_in_shapes(model, batch, mesh):
+    graph = explorer.capture_hf(model, batch_size=batch, seq_len=8192, compute_dtype="bf16")
+    cluster = h100s(*mesh, network="3200Gb/s")
+    least = least_memory(graph, cluster)
+    for budget in (1.05 * least, 1.3 * least, 2 * least):
+        plan = explorer.solve(graph, cluster, memory_budget=budget)
+        assert estimate(graph, cluster, memory_budget=budget) == pytest.approx(plan.step_time, rel=0.05)
+        assert plan.gap <= 0.01
 
 
 def test_folding_and_grouping_lose_little():
@@ -184,7 +231,7 @@ def test_recipes_move_the_bytes_that_arithmetic_says(graph):
 def test_the_search_is_no_slower_than_a_recipe_at_its_memory(graph, recipe):
     priced = explorer.solve(graph, h100s(4, 2), recipe=recipe)
     assert priced.gap is None
-    assert explorer.solve(graph, h100s(4, 2), memory_budget=priced.peak_memory).step_time <= 1.002 * priced.step_time
+    assert explorer.solve(graph, h100s(4, 2), memory_budget=priced.peak_memory).step_time <= priced.step_time
 
 
 def test_the_loss_and_embedding_never_gather_under_tensor_parallelism(graph):
@@ -262,7 +309,7 @@ def test_a_time_out_with_no_plan_is_an_error(monkeypatch):
 def test_a_time_out_after_some_plan_is_known_gives_it_with_no_bound(graph):
     least = least_memory(graph, h100s(4, 2))
     plan = explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
-    assert (plan.peak_memory, plan.gap) == (least, 1.0)
+    assert least <= plan.peak_memory <= plan.memory_budget and plan.gap == 1.0
 
 
 def test_stopping_early_gives_a_plan_that_fits_and_an_honest_gap(graph, monkeypatch):

@@ -1,0 +1,105 @@
+"""Frontiers, and comparisons of meshes and clusters, against solving each case by itself."""
+
+import contextlib
+import itertools
+import math
+from functools import cache
+
+import pytest
+
+import explorer
+from explorer.cli import main
+from tests.architectures import small_config
+from tests.helpers import h100s, least_memory, mlp_graph
+
+
+@cache
+def capture_at(batch_size):
+    return mlp_graph(batch_size, 2048, 8192, 2048)
+
+
+def test_a_frontier_spans_the_feasible_range():
+    graph, cluster = capture_at(2**15), h100s(4)
+    plans = explorer.frontier(graph, cluster, points=5)
+    assert len(plans) == 5 and plans[0].memory_budget == least_memory(graph, cluster)
+    assert plans[-1].step_time == explorer.solve(graph, cluster).step_time
+    assert all(plan.peak_memory <= plan.memory_budget for plan in plans)
+    assert all(a.memory_budget < b.memory_budget and a.step_time >= b.step_time for a, b in itertools.pairwise(plans))
+    with pytest.raises(explorer.ExplorerError, match="'memory_budget'"):
+        explorer.frontier(graph, cluster, memory_budgte=1)
+
+
+def test_meshes_are_compared_fastest_first():
+    graph = capture_at(256)
+    plans = explorer.compare_meshes(graph, h100s(4, 2, gpus_per_node=4))
+    alone = {shape: explorer.solve(graph, h100s(*shape, gpus_per_node=4)).step_time for shape in ((8,), (4, 2), (2, 4))}
+    assert {plan.cluster.shape: plan.step_time for plan in plans} == alone
+    assert [plan.step_time for plan in plans] == sorted(alone.values())
+    with pytest.raises(explorer.InfeasibleError):
+        explorer.compare_meshes(graph, h100s(2), memory_budget="1MiB")
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    tiny = explorer.GPU("</script><b>tiny", "16MiB", "100GB/s", 1)
+    clusters = [
+        h100s(4),
+        explorer.Cluster(tiny, {"dp": 2}),
+        explorer.Cluster(explorer.GPU("s", "1GiB", "1TB/s", 20), {"dp": 2}),
+    ]
+    return explorer.compare_clusters(capture_at, clusters, global_batch=2**15, samples=1e9, prices=[3, 1, None])
+
+
+def test_each_cluster_gets_the_best_of_every_mesh_and_micro_batch(comparison):
+    table = comparison.table()
+    assert list(table.fits) == [True, False, True] and "no plan fits" in table.reason[1]
+    assert table.grad_accum[0] == 1 < table.grad_accum[2] and table.batch_size[2] * table.grad_accum[2] == 2**15
+    times = []
+    for accum in (1, 2, 4, 8, 16, 32):
+        with contextlib.suppress(explorer.InfeasibleError):
+            times.append(
+                explorer.solve(capture_at(2**15 // accum), comparison.offers[2].cluster, grad_accum=accum).step_time
+            )
+    assert table.step_time[2] == pytest.approx(min(times), rel=0.01)
+
+
+def test_days_and_cost_follow_from_the_step(comparison, tmp_path):
+    row, _, unpriced = comparison.table().itertuples()
+    seconds = 1e9 / 2**15 * row.step_time
+    assert (row.days, row.gpu_hours, row.cost) == pytest.approx((seconds / 86400, seconds / 900, seconds / 300))
+    assert math.isnan(unpriced.cost) and row.headroom == 80 * 2**30 - row.peak_memory
+    page = comparison.to_html(tmp_path / "clusters.html").read_text("utf-8")
+    assert "&lt;/script&gt;&lt;b&gt;tiny" in page and "<b>tiny" not in page
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grad_accum": 2}, "chooses grad_accum"),
+        ({"prices": [1, 2]}, "2 prices for 1 clusters"),
+        ({"prices": -1}, "positive"),
+        ({"tokens": 1e9}, "Pass samples="),
+        ({"tokens": 1, "samples": 1}, "one of them"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(explorer.ExplorerError, match=message):
+        explorer.compare_clusters(capture_at, [h100s(2)], global_batch=256, **options)
+
+
+def test_clusters_from_a_shell(tmp_path, capsys):
+    small_config("llama").save_pretrained(tmp_path)
+    job = ["clusters", str(tmp_path), "--global-batch", "4", "--seq-len", "16", "--tokens", "1e9"]
+    job += ["--report", str(tmp_path / "out.html")]
+    assert main([*job, "--cluster", "h100, gpus=2, price=$2.50", "--cluster", "l4,gpus=1"]) == 0
+    printed = capsys.readouterr().out
+    assert "2 × H100-SXM-80GB" in printed and "Cost" in printed and (tmp_path / "out.html").exists()
+    assert main([*job, "--cluster", "h100"]) == 1 and "gpus=64" in capsys.readouterr().err
+
+
+def test_nothing_fitting_names_what_was_not_searched():
+    with pytest.raises(explorer.InfeasibleError, match=r"not searched.*offloading.*pipeline.*ring.*chunked loss"):
+        explorer.solve(capture_at(256), h100s(2), memory_budget="1MiB")
+    slow = explorer.solve(capture_at(256), h100s(2, gpus_per_node=1, network="1Gb/s"), recipe="fsdp")
+    assert any("pipeline stages" in note for note in slow.notes)
+    assert not any("pipeline" in note for note in explorer.solve(capture_at(2**15), h100s(2)).notes)
