@@ -4,11 +4,14 @@ import re
 
 import nbclient
 import nbformat
+import pytest
 import transformers
 
 import explorer
 from tests.browser import ROOT
 from tests.helpers import needs
+
+TUTORIALS = {"quickstart", "own_model", "overlap", "replay_and_train"}
 
 
 def outputs_of(name, folder):
@@ -46,3 +49,8 @@ def test_replay_and_train(tmp_path):
     assert float(re.search(r"Largest relative error: (\S+)", shown)[1]) < 1e-4
     losses = [float(found) for found in re.findall(r"step \d+: loss (\S+)", shown)]
     assert len(losses) == 5 and losses[-1] < losses[0] / 4
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} - TUTORIALS))
+def test_the_others_show_a_prediction(name, tmp_path):
+    assert "redicted" in outputs_of(name, tmp_path)

@@ -66,6 +66,7 @@ def test_numbered_modules_fold_only_where_their_weights_agree():
     model = Step(lambda m, x: nn.Sequential(*m.children())(x).sum(), **parts)
     outline = outline_of(graph := explorer.capture(model, (torch.randn(4, 8),)))
     assert [child.paths for child in outline.root.children] == [["stage1", "stage2"], ["stage3"], ["fc1"], ["fc2"]]
+    assert [outline.block_of(path) for path in ("stage2.0", "stage3.1", "fc1")] == ["stage2", "stage3", None]
     assert sorted(outline.row_of) == [node.id for node in graph.nodes]
 
 

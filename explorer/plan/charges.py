@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from explorer.graph import Node
+from explorer.plan.remembered import remembered
 from explorer.schedule.program import Compute, Convert
 from explorer.schedule.simulator import Event
 
@@ -20,6 +21,7 @@ class Charge(NamedTuple):
     time: float
 
 
+@remembered
 def charges(plan: "Plan") -> list[Charge]:
     """They add up to `plan.step_time`. A bucket's time is shared by bytes."""
     events, buffers = plan.simulation.events, plan.program.buffers

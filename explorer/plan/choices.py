@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from explorer.plan.charges import charges
+from explorer.plan.remembered import remembered
 from explorer.plan.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
 from explorer.plan.sentence import listed
 from explorer.schedule.program import Compute, Convert
@@ -27,6 +28,7 @@ def placed(placements: Mapping[str, str]) -> str:
     return " ".join(f"{axis}={placement}" for axis, placement in placements.items())
 
 
+@remembered
 def choices(plan: "Plan") -> dict[tuple[str, Aspect], Choice]:
     """By a module's path, for its own nodes. The times add up to the step."""
     times: dict[tuple[str, Aspect], float] = defaultdict(float)

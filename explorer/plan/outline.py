@@ -1,31 +1,17 @@
 """A graph's module tree, with numbered modules of one structure folded into one."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import wraps
-from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from explorer.graph import Graph, Node
+from explorer.plan.remembered import remembered
 
-T = TypeVar("T")
 _NUMBER = re.compile(r"\d+")
 _MOST_LISTED = 4
-
-
-def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:
-    """The result must not refer to the graph, or neither is ever freed."""
-    results: WeakKeyDictionary[Graph, T] = WeakKeyDictionary()
-
-    @wraps(derive)
-    def cached(graph: Graph) -> T:
-        if graph not in results:
-            results[graph] = derive(graph)
-        return results[graph]
-
-    return cached
+_MINOR_WEIGHT = 0.01  # of the largest in its module
 
 
 @dataclass(eq=False)
@@ -45,6 +31,8 @@ class Branch:
     name: str
     paths: list[str]
     parent: "Branch | None"
+    repeats: int = 1  # in one of its parent
+    in_stack: bool = False  # it or a sibling of the same name but for a number repeats
     children: list["Branch"] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
 
@@ -57,7 +45,7 @@ class Branch:
     def block(self) -> "Branch | None":
         """The outermost repeated module at or above this one that has modules of its own, such as a decoder layer."""
         above = self.parent and self.parent.block
-        return above or (self if len(self.paths) > 1 and self.children else None)
+        return above or (self if self.in_stack and self.children else None)
 
 
 class Outline:
@@ -72,7 +60,7 @@ class Outline:
                 module = parent
         for node in graph.nodes:
             self._nodes[node.module].append(node)
-        self._weights: dict[str, tuple[Hashable, ...]] = {}
+        self._weights: dict[str, list[tuple[str, tuple[int, ...]]]] = {}
         self.root = self._branch("", "", [""], None)
         self.branch_of = {path: branch for branch in self.root.walk() for path in branch.paths}
         self.row_of = {node: row for branch in self.root.walk() for row in branch.rows for node in row.nodes}
@@ -82,16 +70,20 @@ class Outline:
         block = self.branch_of[module].block
         return ".".join(module.split(".")[: block.paths[0].count(".") + 1]) if block else None
 
-    def _weights_of(self, path: str) -> tuple[Hashable, ...]:
+    def _weights_of(self, path: str) -> list[tuple[str, tuple[int, ...]]]:
         if path not in self._weights:
-            own = [(_leaf(node), node.shape) for node in self._nodes[path] if node.op == "parameter"]
-            below = [(name, found) for name, child in self._below[path].items() if (found := self._weights_of(child))]
-            self._weights[path] = (*own, *below)
+            found = [(_leaf(node), node.shape) for node in self._nodes[path] if node.op == "parameter"]
+            for name, child in self._below[path].items():
+                found += [(f".{name}{rest}", shape) for rest, shape in self._weights_of(child)]
+            self._weights[path] = found
         return self._weights[path]
 
     def _structure(self, path: str) -> Hashable:
-        """Weights decide, since the first and last of a stack often differ from the rest in an op or two."""
-        return self._weights_of(path) or tuple((n.op, n.shape) for n in self._nodes[path] if n.phase == "forward")
+        """The large weights decide, since the first or last of a stack often has an op or a small table of its own."""
+        if not (weights := self._weights_of(path)):
+            return tuple((node.op, node.shape) for node in self._nodes[path] if node.phase == "forward")
+        least = _MINOR_WEIGHT * max(math.prod(shape) for _, shape in weights)
+        return frozenset((name, shape) for name, shape in weights if math.prod(shape) >= least)
 
     def _branch(self, label: str, name: str, paths: list[str], parent: Branch | None) -> Branch:
         branch = Branch(label, name, paths, parent)
@@ -116,7 +108,9 @@ class Outline:
             shown = _listed(list(members))
             own = shown if len(members) == 1 else stem if len(families[stem]) == 1 else f"{{{shown}}}"
             children = [child for found in members.values() for child in found]
-            branch.children.append(self._branch(shown, f"{name}.{own}" if name else own, children, branch))
+            folded = children[0] if len(children) == 1 else f"{name}.{own}" if name else own
+            branch.children.append(below := self._branch(shown, folded, children, branch))
+            below.repeats, below.in_stack = len(members), any(len(alike) > 1 for alike in families[stem].values())
         return branch
 
 
@@ -132,6 +126,6 @@ def _listed(names: list[str]) -> str:
     return ",".join(names if len(names) <= _MOST_LISTED else [*names[:2], "…", names[-1]])
 
 
-@once_per_graph
+@remembered
 def outline_of(graph: Graph) -> Outline:
     return Outline(graph)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from explorer.graph import Graph, ops
 from explorer.hardware.work import work_of
-from explorer.plan.outline import once_per_graph
+from explorer.plan.remembered import remembered
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
@@ -22,7 +22,7 @@ def samples(plan: "Plan") -> int | None:
 
 def tokens(plan: "Plan") -> int | None:
     """In one optimizer step: the size of the largest batch of sequences that an embedding looks up, or None."""
-    return _tokens(plan.graph) * plan.settings.grad_accum or None
+    return tokens_in(plan.graph) * plan.settings.grad_accum or None
 
 
 def mfu(plan: "Plan") -> float:
@@ -40,8 +40,9 @@ def uses_tf32(graph: Graph) -> bool:
     return "float32" in _model_flops(graph)
 
 
-@once_per_graph
-def _tokens(graph: Graph) -> int:
+@remembered
+def tokens_in(graph: Graph) -> int:
+    """In one micro-step, or 0."""
     sizes = [0]
     for node in graph.nodes:
         if node.op == "explorer.embedding":
@@ -53,7 +54,7 @@ def _tokens(graph: Graph) -> int:
     return max(sizes)
 
 
-@once_per_graph
+@remembered
 def _model_flops(graph: Graph) -> dict[str, float]:
     forms = [node.form() for node in graph.nodes]
     examples = dict(zip(forms, graph.nodes, strict=True))
@@ -68,3 +69,6 @@ def _model_flops(graph: Graph) -> dict[str, float]:
             if work.flops:
                 flops[work.dtype] = flops.get(work.dtype, 0.0) + times * work.flops
     return flops
+
+
+_tokens = tokens_in

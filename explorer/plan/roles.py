@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.graph import Graph, Node, ops
-from explorer.plan.outline import once_per_graph
+from explorer.plan.remembered import remembered
 from explorer.schedule.program import Compute, Store
 from explorer.sharding.layout import Layout
 
@@ -44,7 +44,7 @@ class Use(NamedTuple):
         return self.parameter.outputs[0].numel
 
 
-@once_per_graph
+@remembered
 def anatomy_of(graph: Graph) -> Anatomy:
     forward = [node for node in graph.nodes if node.phase == "forward" and node.outputs]
     weights: dict[int, int] = {}

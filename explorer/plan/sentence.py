@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from explorer.plan.outline import outline_of
+from explorer.plan.remembered import remembered
 from explorer.plan.roles import CHEAP, DATA, REPLICATED, SEQUENCE, TENSOR, Use, anatomy_of, split_axes, weight_uses
 from explorer.schedule.program import Compute
 
@@ -20,6 +21,7 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+@remembered
 def sentence(plan: "Plan") -> str:
     uses = list(weight_uses(plan))
     clauses = [*_parallelism(plan, uses), _storage(plan, uses), *_recomputation(plan)]
@@ -30,7 +32,7 @@ def sentence(plan: "Plan") -> str:
 def _over(plan: "Plan", what: str, where: Mapping[int, str]) -> str:
     """Axes of which the same is said are said together."""
     axes = defaultdict(list)
-    for axis, text in sorted(where.items(), key=lambda item: (bool(item[1]), item[0])):
+    for axis, text in sorted(where.items(), key=lambda item: (not item[1], item[0])):
         axes[text].append(plan.cluster.axis_names[axis])
     return f"{what} " + " and ".join(f"over {listed(names)}{text}" for text, names in axes.items())
 
@@ -79,7 +81,8 @@ def _storage(plan: "Plan", uses: list[Use]) -> str:
             if ranks > 1 and (parameter.node, axis) not in in_place:
                 others[axis] += size
                 gathered[axis] += size if axis in stored else 0
-    whole = graph.n_parameters or 1
+    if not (whole := graph.n_parameters):
+        return "no weights"
     where = {
         axis: "" if size > (1 - _WORTH_SAYING) * others[axis] else f" ({size / whole:.0%} of them)"
         for axis, size in gathered.items()
@@ -123,7 +126,8 @@ def _recomputation(plan: "Plan") -> list[str]:
     for part, found_in in sorted(repeats.items(), key=lambda item: (item[0] == CHEAP, -len(item[1]))):
         by_count[len(found_in)].append(part)
     (count, first), *rest = by_count.items()
-    clauses = [f"{listed(first)} recomputed in {'all' if count == blocks else f'{count} of'} {blocks} blocks"]
+    where = f"{count} of {blocks}" if count < blocks else "both" if blocks == 2 else f"all {blocks}"
+    clauses = [f"{listed(first)} recomputed in {where} blocks"]
     clauses += [f"{listed(names)} in {'all' if count == blocks else count}" for count, names in rest]
     return [f"{listed(clauses)} ({cost})"]
 

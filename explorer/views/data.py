@@ -48,7 +48,7 @@ def graph_data(graph: Graph) -> Data:
             "label": branch.label,
             "name": branch.name,
             "all": len(branch.paths),
-            "count": len(branch.paths) // len(branch.parent.paths) if branch.parent else 1,
+            "count": branch.repeats,
             "rows": [row_data(row) for row in branch.rows],
             "children": [branch_data(child) for child in branch.children],
         }

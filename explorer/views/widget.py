@@ -13,7 +13,7 @@ from explorer.hardware import Cluster
 from explorer.plan.diff import Diff
 from explorer.plan.plan import Plan
 from explorer.solver.pins import Pins, normalize_pins
-from explorer.solver.solve import default_budget, least_memory, solve
+from explorer.solver.solve import check_names, default_budget, least_memory, solve
 from explorer.units import parse_bytes
 from explorer.views.call import solve_call
 from explorer.views.canvas import Canvas
@@ -27,6 +27,7 @@ from explorer.views.worker import Job, Worker
 
 def explore(graph: Graph, cluster: Cluster, **options: Any) -> "Explorer":
     """A notebook widget that solves again as its controls change. It takes the options of `solve`."""
+    check_names(options)
     return Explorer(graph, cluster, options)
 
 
