@@ -102,12 +102,16 @@ def test_a_mistake_on_one_host_is_reported_on_both(start, plan, fault):
         assert host.wait(600) == 1 and fault in host.output(), host.output()
 
 
+def _sockets(process):
+    """psutil sees only those of its own namespace."""
+    return sum(path.is_socket() for path in Path(f"/proc/{process.pid}/fd").iterdir())
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_rank_that_is_killed_or_hangs_ends_both_hosts(start, plan, stop):
     hosts = [start(host, plan, "--steps=1000000000", "--timeout=20") for host in (0, 1)]
-    # A rank that has joined its groups has a connection to each peer in each.
-    while len(ranks := hosts[1].children()) < 2 or len(ranks[1].net_connections()) < 6:
+    while len(ranks := hosts[1].children()) < 2 or _sockets(ranks[1]) < 8:  # until it has joined its groups
         assert hosts[1].poll() is None, hosts[1].output()
         time.sleep(0.2)
     family = [rank for host in hosts for rank in host.children()]

@@ -28,10 +28,18 @@ def test_a_small_llama_matches_one_device(recipe):
     assert_matches(one_device(*example), run)
     assert sum("S" in str(placement) for placement in plan.placements.values()) > len(plan.placements) / 2
     assert (run.mode, run.tf32) == ("all_ranks", plan.tf32) and run.step_time > 0
-    assert 0.9 * plan.peak_memory < run.peak_memory <= 1.02 * plan.peak_memory
+    assert run.peak_memory == pytest.approx(plan.peak_memory, rel=0.05)
     moved = [(span.kind, span.nbytes) for span in run.timeline if span.nbytes]
     assert sorted(moved) == sorted(zip(plan.collectives().kind, plan.collectives().bytes, strict=True))
     assert "measured" in repr(run) and "predicted" in repr(run)
+
+
+def test_the_peak_of_memory_is_the_plans():
+    graph = mlp_graph(64, *[256] * 5, compute_dtype="bf16")
+    plans = [tight_plan(graph, h100s(2)), explorer.solve(graph, h100s(2))]
+    plans += [explorer.solve(graph, h100s(2), recipe=recipe, grad_accum=n) for recipe, n in (("fsdp", 1), ("ddp", 2))]
+    peaks = [run.peak_memory for run in replay_all(plans)]
+    assert peaks == pytest.approx([plan.peak_memory for plan in plans], rel=0.05) and max(peaks) > 1.5 * min(peaks)
 
 
 def test_mixed_precision_follows_a_cast_model():

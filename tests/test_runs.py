@@ -182,18 +182,19 @@ def test_the_regions_of_any_model_and_plan_match_one_device():
         assert not run.warnings, name
 
 
+@pytest.mark.filterwarnings("ignore:.*no sharding rule")
 def test_one_rank_measures_its_kernels_and_takes_collectives_from_the_model():
     model = Step(lambda m, x: m.net(slow(x)), net=mlp(512, 512, 512))
+    graph = explorer.capture(model, (torch.empty(512, 512, device="meta"),))
+    plan = explorer.solve(graph, h100s(64, 8, network="1Mb/s"), recipe="fsdp+tp", grad_accum=2)
     with pytest.warns(explorer.ExplorerWarning, match="measured on CPU and the plan is for H100"):
-        graph = explorer.capture(model, (torch.empty(512, 512, device="meta"),))
-        plan = explorer.solve(graph, h100s(64, 8, network="1Mb/s"), recipe="fsdp+tp", grad_accum=2)
         run = explorer.run_on_gpus(plan, device="cpu", mode="one_rank", steps=1)
     assert (run.mode, run.loss, run.measured) == ("one_rank", None, ("compute_time", "peak_memory"))
     assert run.compute_time >= 0.25 > plan.compute_time and run.misses().name[0].endswith("slow")
     # The network is so slow that the model's collectives take longer than this whole test.
     assert plan.exposed_comm_time > 100 and run.comm_time == pytest.approx(run.predicted.comm_time, rel=0.1)
     assert run.step_time >= max(run.comm_time, run.compute_time) and "step_time" in run.not_measured
-    assert 0.5 * plan.peak_memory < run.peak_memory <= plan.peak_memory
+    assert run.peak_memory == pytest.approx(plan.peak_memory, rel=0.05)
     assert run.table().set_index("name").measured.dropna().index.tolist() == ["compute", "matmul", "optimizer", "other"]
     assert "Step time, estimated" in repr(run) and "Communication was not measured" in repr(run)
 

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 
 class Watcher(Protocol):
-    def timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T: ...
+    def stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        """Run a conversion, or a part of it, on the stream that is current."""
 
     def after(self, instruction: Instruction | Region) -> None: ...
 
@@ -61,7 +62,6 @@ class Executor:
         self.results: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
         self.optimizers: dict[int, Optimizer] = {}
-        self.staged: dict[int, tuple[Tensor, ...]] = {}  # the flat buffers in flight, by their conversion's target
         self._pending: dict[int, Work] = {}
         instructions = self.program.forward + self.program.backward
         axes: dict[int, set[tuple[int, ...]]] = {BLOCKING: set()}
@@ -126,24 +126,24 @@ class Executor:
             self.slots.pop(part.target, None)  # the room that was reserved for it
         sources = [self.slots[part.source] for part in instruction.parts]
         if not instruction.background:
-            self.slots.update(self._convert(instruction, sources))
+            self.slots.update(self._stage(instruction, BLOCKING, partial(self._convert, instruction, sources)))
         elif instruction.staged:
             self._start_staged(instruction, sources)
         else:
             self._pending[instruction.target] = self._beside(instruction, partial(self._convert, instruction, sources))
 
     def _beside(self, instruction: Convert, work: Work) -> Work:
-        work = partial(self._timed, instruction, instruction.stream, work)
+        work = partial(self._stage, instruction, instruction.stream, work)
         return work().copy if self.alone else self._background[instruction.stream].start(work)
 
-    def _timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
-        return self.watcher.timed(instruction, stream, work) if self.watcher else work()
+    def _stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        return self.watcher.stage(instruction, stream, work) if self.watcher else work()
 
     def _start_staged(self, instruction: Convert, sources: list[Tensor]) -> None:
         """As FSDP2 does: copy in on the compute stream, and copy a gather out there too, once it is needed."""
         stages = bucket_stages(self.streams[instruction.stream], instruction, sources, self._shapes(instruction))
         # The compute stream owns these buffers, and could reuse them in flight if they were dropped before the wait.
-        self.staged[instruction.target] = self._timed(instruction, BLOCKING, partial(next, stages))
+        in_flight = list(self._stage(instruction, BLOCKING, partial(next, stages)))
 
         def finish() -> dict[int, Tensor]:
             return dict(zip((part.target for part in instruction.parts), finished(stages), strict=True))
@@ -156,8 +156,8 @@ class Executor:
 
         def arrive() -> dict[int, Tensor]:
             results = wait()
-            del self.staged[instruction.target]
-            return self._timed(instruction, BLOCKING, finish) if instruction.copies_out_late else results
+            in_flight.clear()
+            return self._stage(instruction, BLOCKING, finish) if instruction.copies_out_late else results
 
         self._pending[instruction.target] = arrive
 

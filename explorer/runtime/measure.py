@@ -19,6 +19,7 @@ from explorer.runtime.devices import Clock, tf32_set_to
 from explorer.runtime.reference import max_error, unsharded_step
 from explorer.runtime.run import Measured
 from explorer.runtime.stepper import Stepper
+from explorer.runtime.storage import StorageWatcher
 from explorer.runtime.watching import StepWatcher
 from explorer.schedule.program import Store
 from explorer.traces.timeline import Timeline
@@ -80,7 +81,9 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
     stepper = Stepper(
         plan, device, job.weights, communication=job.communication, draw_as_one_device=job.check, alone=alone
     )
+    stepper.watcher = storage = StorageWatcher(stepper) if device.type == "cpu" else None  # a GPU's allocator counts
     stepper.forward_and_backward()  # also the warm-up
+    stepper.watcher = None
     losses = [float(tensor) for node, tensor in stepper.results.items() if plan.graph.nodes[node].op == "loss"]
     parts = _parts(stepper) if job.check else []
     stepper.update()
@@ -99,7 +102,7 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
             stepper.forward_and_backward()
             stepper.update()
         watchers.append(watcher)
-    peak = watcher.storage.peak if watcher.storage else torch.cuda.max_memory_allocated(device)
+    peak = storage.peak if storage else torch.cuda.max_memory_allocated(device)
     if alone:
         timeline = estimate(plan, statistics.median(times), [list(watcher.spans()) for watcher in watchers])
     else:

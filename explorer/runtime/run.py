@@ -30,7 +30,7 @@ class Measured:
         step_time: The median of `step_times`, each of which is the slowest rank's. In "one_rank" it is an estimate,
             from the measured compute and the cost model's collectives, and there are no `step_times`.
         peak_memory: On the fullest rank. On a GPU it is the allocator's count of live tensors; on a CPU it is the
-            storage that is live between instructions, without what kernels and collectives allocate inside.
+            storage that is live, without what kernels and gloo allocate inside.
         timeline: Of the first rank, in a further step that was watched.
         loss, gradients, buffers, outputs: Of the first step. The last three are whole tensors by name, with `check`.
         max_error: With `check`, the largest relative error against the unsharded step.

@@ -1,23 +1,54 @@
-"""The storage that is live between instructions: the measure of memory on a CPU, whose allocator keeps no count."""
+"""The storage that a step holds: the measure of memory on a CPU, whose allocator keeps no count."""
 
+import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from explorer.runtime.compiled import Region
-from explorer.runtime.executor import Executor
+from explorer.runtime.executor import Executor, T
 from explorer.schedule.program import Compute, Convert, Free, Instruction, Wait
 
 
-class LiveStorage:
-    """A background conversion's result counts from its start, which is when a GPU allocates it."""
+class _Allocations(TorchFunctionMode):
+    """What one conversion allocates: its casts, its packed and flat buffers, and its results."""
+
+    def __init__(self) -> None:
+        self._storages: list[tuple[weakref.ref[Any], int]] = []
+        self.peaks: list[int] = []  # of each stage
+
+    @property
+    def live(self) -> int:
+        return sum(nbytes for storage, nbytes in self._storages if storage() is not None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in _storages([result]) - _storages([*args, *(kwargs or {}).values()]):
+            self._storages.append((weakref.ref(storage), storage.nbytes()))
+            self.peaks[-1] = max(self.peaks[-1], self.live)
+        return result
+
+
+def _storages(items: list[Any]) -> set[Any]:
+    flat = (part for item in items for part in (item if isinstance(item, list | tuple) else [item]))
+    return {tensor.untyped_storage() for tensor in flat if isinstance(tensor, Tensor)}
+
+
+class StorageWatcher:
+    """Counts what is live between instructions, and inside conversions, but not inside kernels.
+
+    A background conversion may be at its fullest at any time between its start and its wait, and counts so.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._micro_step = executor, -1
-        self._held: dict[Hashable, tuple[int, int]] = {}
+        self._held: dict[int, tuple[int, int]] = {}
         self._users: Counter[tuple[int, int]] = Counter()
-        self._in_flight: dict[int, tuple[Convert, int, int]] = {}
+        self._allocations: dict[int, _Allocations] = {}  # these two by a conversion's target
+        self._in_flight: dict[int, tuple[Convert, int]] = {}
         self._live = sum(tensor.nbytes for optimizer in executor.optimizers.values() for tensor in optimizer.state)
         self._live += executor.program.accumulator_bytes
         self._history: list[int] = []
@@ -26,53 +57,56 @@ class LiveStorage:
     def peak(self) -> int:
         return max(self._history, default=self._live)
 
+    def stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        allocations = self._allocations.setdefault(instruction.target, _Allocations())
+        allocations.peaks.append(allocations.live)
+        with allocations:
+            return work()
+
     def after(self, instruction: Instruction | Region) -> None:
-        executor, slots = self._executor, self._executor.slots
+        executor = self._executor
         if self._micro_step != executor.micro_steps:  # what a micro-step starts with, and no instruction made
             self._micro_step = executor.micro_steps
-            for owner in list(self._held):
-                self._release(owner)
-            for buffer, tensor in slots.items():
-                self._hold(buffer, tensor)
+            for buffer in list(self._held):
+                self._release(buffer)
+            for buffer in executor.slots.keys() - _targets(instruction):
+                self._hold(buffer)
         if isinstance(instruction, Compute | Region):
             for buffer in instruction.outputs:
-                self._hold(buffer, slots[buffer])
+                self._hold(buffer)
         elif isinstance(instruction, Convert):
-            self._start(instruction)
-        elif isinstance(instruction, Wait):
-            self._arrive(instruction.buffer)
+            for buffer in _targets(instruction):
+                self._release(buffer)  # its reserved room
+            self._in_flight[instruction.target] = instruction, len(self._history)
         elif isinstance(instruction, Free):
             self._release(instruction.buffer)
         self._history.append(self._live)
-
-    def _start(self, convert: Convert) -> None:
-        for part in convert.parts:
-            self._release(part.target)
-        staged = self._executor.staged.get(convert.target, ())
-        for index, tensor in enumerate(staged):
-            self._hold((convert.target, index), tensor)
-        self._in_flight[convert.target] = convert, len(self._history), len(staged)
-        if not convert.background:
-            self._arrive(convert.target)
+        if isinstance(instruction, Wait):
+            self._arrive(instruction.buffer)
+        elif isinstance(instruction, Convert) and not instruction.background:
+            self._arrive(instruction.target)
 
     def _arrive(self, target: int) -> None:
-        (convert, since, staged), before = self._in_flight.pop(target), self._live
-        for part in convert.parts:
-            self._hold(part.target, self._executor.slots[part.target])
-        if not convert.copies_out_late:
-            self._history[since:] = [live + self._live - before for live in self._history[since:]]
-        self._history.append(self._live)
-        for index in range(staged):
-            self._release((target, index))
+        (convert, since), peaks = self._in_flight.pop(target), self._allocations.pop(target).peaks
+        # A staged one copies in as it starts, and may copy out at its wait.
+        first, meanwhile, last = peaks[0], peaks[min(1, len(peaks) - 1)], peaks[-1]
+        for at in range(since, len(self._history)):
+            self._history[at] += first if at == since else last if at == len(self._history) - 1 else meanwhile
+        for buffer in _targets(convert):
+            self._hold(buffer)
 
-    def _hold(self, owner: Hashable, tensor: Tensor) -> None:
-        self._release(owner)
-        storage = tensor.untyped_storage()
-        self._held[owner] = key = storage.data_ptr(), storage.nbytes()
+    def _hold(self, buffer: int) -> None:
+        self._release(buffer)
+        storage = self._executor.slots[buffer].untyped_storage()
+        self._held[buffer] = key = storage.data_ptr(), storage.nbytes()
         self._live += 0 if self._users[key] else key[1]
         self._users[key] += 1
 
-    def _release(self, owner: Hashable) -> None:
-        if key := self._held.pop(owner, None):
+    def _release(self, buffer: int) -> None:
+        if key := self._held.pop(buffer, None):
             self._users[key] -= 1
             self._live -= 0 if self._users[key] else key[1]
+
+
+def _targets(instruction: Instruction | Region) -> set[int]:
+    return {part.target for part in instruction.parts} if isinstance(instruction, Convert) else set()

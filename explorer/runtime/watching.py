@@ -1,4 +1,4 @@
-"""Watching one step: when each instruction ran, and how much storage was live."""
+"""Watching one step: when each instruction ran."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +10,6 @@ from explorer.runtime.collectives import unwatched
 from explorer.runtime.compiled import Region
 from explorer.runtime.devices import Clock
 from explorer.runtime.executor import Executor, T
-from explorer.runtime.storage import LiveStorage
 from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.traces.predicted import compute_kind
 from explorer.traces.timeline import Span
@@ -37,7 +36,6 @@ class StepWatcher:
 
     def __init__(self, executor: Executor, clock: Clock) -> None:
         self.executor, self.clock = executor, clock
-        self.storage = LiveStorage(executor) if executor.device.type == "cpu" else None  # a GPU's allocator counts
         self._marks: list[_Mark] = []
         self._calls: dict[int, list[_Call]] = defaultdict(list)  # of the instruction that each stream is running
 
@@ -59,8 +57,9 @@ class StepWatcher:
         yield
         self._calls[stream].append(_Call(kind, nbytes, start, self.clock.mark()))
 
-    def timed(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
-        """A stage of a background conversion, on the stream that is current."""
+    def stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
+        if not instruction.background:
+            return work()
         start, result = self.clock.mark(), work()
         self._marks.append(_Mark(instruction, start, self.clock.mark(), self._calls.pop(stream, [])))
         return result
@@ -71,8 +70,6 @@ class StepWatcher:
         elif not isinstance(instruction, Free) and self._does_work(instruction):
             start, self._last = self._last, self.clock.mark()
             self._marks.append(_Mark(instruction, start, self._last, self._calls.pop(BLOCKING, [])))
-        if self.storage:
-            self.storage.after(instruction)
 
     def _does_work(self, instruction: Timed | Region) -> bool:
         if isinstance(instruction, Compute) and self.executor.graph.nodes[instruction.node].is_view:

@@ -80,7 +80,7 @@ def _run_page(run: Run) -> Page:
     else:
         lanes = _MEASURED
         about = "The first rank, in a further step in which each instruction was watched. That slows it a little."
-    counted = "storage that is live between instructions" if run.device == "CPU" else "allocator's peak of live tensors"
+    counted = "peak of live storage" if run.device == "CPU" else "allocator's peak of live tensors"
     costliest = sorted(run.node_rows, key=lambda row: -max(row.measured or 0, row.predicted))[:_TOP]
     repeats = "A row with ×n stands for n repeats, and its time covers them all."
     sections = [
