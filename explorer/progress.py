@@ -3,12 +3,12 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 DELAY = 2.0  # seconds of work before the bar appears
 _REFRESH = 0.25
+_FORMAT, _WIDTH = "{desc} |{bar:20}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]", 78
 _shown = threading.Lock()  # held by the outermost work, which alone has a bar
 
 
@@ -41,17 +41,27 @@ def progress(title: str, total: int) -> Iterator[Progress]:
 
 
 def _draw(title: str, total: int, state: Progress, finished: threading.Event) -> None:
-    began = time.time()
+    began = time.monotonic()
     if finished.wait(DELAY):
         return
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
-    form = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
-    bar: Any = tqdm(desc=title, total=total, leave=False, bar_format=form)
-    bar.start_t = began
+    show = _in_notebook() if "ipykernel" in sys.modules else _in_terminal()
+    plain = not (getattr(sys.stderr, "encoding", None) or "utf").lower().startswith("utf")
     while not finished.is_set():
-        bar.n = min(state.done, total)
-        bar.set_postfix_str(state.stage)
+        figures = min(state.done, total), total, time.monotonic() - began
+        show(tqdm.format_meter(*figures, prefix=title, ascii=plain, bar_format=_FORMAT, postfix=state.stage))
         finished.wait(_REFRESH)
-    bar.n = total  # a notebook keeps an unfinished bar, in red
-    bar.close()
+    show("")
+
+
+def _in_notebook() -> Callable[[str], None]:
+    """Text that is updated in place. A widget would stay behind in the saved notebook as an error."""
+    from IPython.display import DisplayHandle, Pretty
+
+    (handle := DisplayHandle()).display(Pretty(""))
+    return lambda text: handle.update(Pretty(text))
+
+
+def _in_terminal() -> Callable[[str], None]:
+    return lambda text: print(f"\r{text:<{_WIDTH}}\r", end="", file=sys.stderr, flush=True)

@@ -124,7 +124,7 @@ def plan_of(graph, cluster, windows, decisions, settings=StepSettings(), budget=
 
 @lru_cache(maxsize=2)
 def _every_choice(graph, cluster):
-    return space_of(graph, cluster, {}, None, "auto", True)
+    return space_of(graph, cluster, {}, "auto", True)
 
 
 def random_decisions(graph, cluster, rng):

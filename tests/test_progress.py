@@ -13,7 +13,6 @@ import pytest
 
 import explorer
 from explorer import progress
-from tests.architectures import small_config
 from tests.helpers import h100s, mlp_graph
 
 
@@ -46,9 +45,9 @@ def test_an_interrupt_stops_highs_and_the_next_solve_works(monkeypatch):
         statuses.append(solver.getModelStatus())
         return result
 
-    graph = explorer.capture_hf(small_config("llama", num_hidden_layers=1), batch_size=4, seq_len=16)
+    graph = mlp_graph(512, *[512] * 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(highspy.Highs, "run", interrupted)
-        explorer.solve(graph, h100s(2, 2), exhaustive=True)
+        explorer.solve(graph, h100s(2, 2, 2), exhaustive=True)
     assert statuses == [highspy.HighsModelStatus.kTimeLimit] and gc.isenabled()
     assert explorer.solve(mlp_graph(8, 8, 8), h100s(2)).step_time > 0

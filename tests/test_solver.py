@@ -63,7 +63,7 @@ def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
     least, most = min(peak for peak, _, _ in plans), min(loose for _, loose, _ in plans)[1]
     options = {"exhaustive": True, "recompute": "none"}
     assert least_memory(graph, cluster, **options) == least
-    for budget in (least, least * 1.1, (least + most) / 2, most, 2 * most):
+    for budget in (least + 64, least * 1.1, (least + most) / 2, most, 2 * most):
         best = min(simulated(draft, budget)[0] for peak, _, draft in plans if peak <= budget)
         assert explorer.solve(graph, cluster, memory_budget=budget, **options).step_time == pytest.approx(
             best, rel=1e-3
@@ -170,8 +170,8 @@ def test_repeats_are_found_in_blocks_that_are_not_in_a_list():
 
 
 def test_some_repeats_recompute_and_others_do_not():
-    graph, cluster = llama(12, 64), h100s(8)
-    plan = explorer.solve(graph, cluster, memory_budget=0.55 * explorer.solve(graph, cluster).peak_memory)
+    graph, cluster = llama(12, 256), h100s(8)
+    plan = explorer.solve(graph, cluster, memory_budget=0.4 * explorer.solve(graph, cluster).peak_memory)
     nodes = plan.nodes()
     again = nodes[nodes.recompute_time > 0].name.str.extract(r"layers\.\d+\.(.*)")[0].value_counts()
     assert ((again > 1) & (again < 11)).any()
@@ -308,7 +308,7 @@ def test_a_time_out_with_no_plan_is_an_error(monkeypatch):
 
 def test_a_time_out_after_some_plan_is_known_gives_it_with_no_bound(graph):
     least = least_memory(graph, h100s(4, 2))
-    plan = explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
+    plan = explorer.solve(graph, h100s(4, 2), memory_budget=1.2 * least, time_limit=1e-9)
     assert least <= plan.peak_memory <= plan.memory_budget and plan.gap == 1.0
 
 

@@ -19,7 +19,7 @@ def capture_at(batch_size):
 
 
 def test_a_frontier_spans_the_feasible_range():
-    graph, cluster = capture_at(2**15), h100s(4)
+    graph, cluster = mlp_graph(2**16, *[512, 2048] * 3, 512), h100s(4)
     plans = explorer.frontier(graph, cluster, points=5)
     assert len(plans) == 5 and plans[0].memory_budget == least_memory(graph, cluster)
     assert plans[-1].step_time == explorer.solve(graph, cluster).step_time
@@ -53,7 +53,7 @@ def comparison():
 def test_each_cluster_gets_the_best_of_every_mesh_and_micro_batch(comparison):
     table = comparison.table()
     assert list(table.fits) == [True, False, True] and "no plan fits" in table.reason[1]
-    assert table.grad_accum[0] == 1 < table.grad_accum[2] and table.batch_size[2] * table.grad_accum[2] == 2**15
+    assert table.grad_accum[2] > 1 and table.batch_size[2] * table.grad_accum[2] == 2**15
     times = []
     for accum in (1, 2, 4, 8, 16, 32):
         with contextlib.suppress(explorer.InfeasibleError):

@@ -191,16 +191,15 @@ class Formulation:
             mirror = self.space.windows[window].mirror
             forward = self._supply(value, mirror) if mirror is not None and mirror in self._uses[value.id] else None
             is_weight = self.pricer.is_weight(value)
-            must_keep = self.space.keep_weights.get(mirror or 0) if is_weight else None
 
             repeats = self.space.segments[mirror - 1].count if mirror and is_weight else 1
 
             def make() -> Supply:
                 in_bucket = partial(self._in_bucket, value) if is_weight else None
                 price = cache(partial(self._price, value))
-                return supply(self.model, uses, price, in_bucket, forward, must_keep, repeats)
+                return supply(self.model, uses, price, in_bucket, forward, repeats)
 
-            key = (self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, must_keep, repeats)
+            key = (self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, repeats)
             found = self._once(("supply", key), make)
             self._supplies[value.id, window] = found
         return self._supplies[value.id, window]

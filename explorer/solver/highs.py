@@ -15,7 +15,6 @@ import highspy
 import numpy as np
 from scipy import sparse
 
-from explorer.errors import ExplorerError
 from explorer.solver.linear import Model
 
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
@@ -95,16 +94,15 @@ class Highs:
 
         limits = sparse.vstack([self.inequalities, rows], format="csr")
         problem = cp.Problem(cp.Minimize(times(costs[None])), [times(self.equalities) == 0, times(limits) <= 0])
-        try:
-            _interruptibly(
-                partial(
-                    problem.solve, solver=cp.HIGHS, warm_start=False, time_limit=min(left, 1e9), **_OPTIONS, **options
-                )
-            )
-        except cp.SolverError as error:
-            if time.monotonic() >= deadline:
-                return UNKNOWN
-            raise ExplorerError(f"HiGHS failed on this problem: {error}. Try another budget, or a recipe.") from error
+        # On a problem at the very edge of feasibility the simplex method can give up. Presolve is the usual cause.
+        for presolve in ("choose", "off"):
+            settings = _OPTIONS | options | {"time_limit": min(left, 1e9), "presolve": presolve}
+            try:
+                _interruptibly(partial(problem.solve, solver=cp.HIGHS, warm_start=False, **settings))
+                break
+            except (cp.SolverError, ValueError):  # cvxpy raises the second for a status that it does not know
+                if presolve == "off" or (left := deadline - time.monotonic()) <= 0:
+                    return UNKNOWN
         if "infeasible" in problem.status:
             return Answer(None, math.inf, math.inf)
         info = problem.solver_stats.extra_stats
@@ -127,7 +125,8 @@ def _interruptibly(solve: Callable[[], object]) -> None:
     cvxpy hands out its `Highs` object only afterwards. To stop it, it is looked up in that thread's frame.
     """
     with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="cvxpy|concurrent")  # about statuses that the caller reads
+        # These are about statuses that the caller reads.
+        warnings.filterwarnings("ignore", message="Solution may be inaccurate|\\s*The problem is either infeasible")
         thread = pool.submit(threading.get_ident).result()
         future = pool.submit(solve)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from explorer.schedule.arrange import arrange
-from explorer.schedule.lowering import Decisions, lower
+from explorer.schedule.lowering import lower
 from explorer.schedule.pricing import Pricer
 from explorer.schedule.simulator import simulate
 from explorer.solver.formulation import Formulation
@@ -52,12 +52,6 @@ class Search:
         self._exhaustive, self._tiny = exhaustive, len(self.problem.model.upper) <= _TINY
         self._gap = _TINY_GAP if self._tiny else 1e-3 if exhaustive else _GAP
         self._smallest: dict[bool, Choice] = {}
-
-    def unconstrained(self) -> Decisions:
-        """The fastest decisions, whatever their memory."""
-        choice = self._minimize(self.problem.time, False, math.inf, math.inf)
-        assert choice is not None
-        return self.problem.decisions(choice.solution)
 
     def bound(self, budget: float) -> float:
         """The LP's step time within the budget."""

@@ -78,6 +78,8 @@ def solve(
             if found.peak > request.memory_budget:
                 raise _infeasible(Pricer(graph, cluster, settings), request, found, memory_budget, deadline)
         except OutOfTime:
+            if time_limit is None:
+                raise ExplorerError("HiGHS gave up on this problem. Try another mesh, or price a recipe.") from None
             raise ExplorerError(
                 f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
             ) from None
@@ -140,7 +142,7 @@ def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
     """The last few problems stay with their graph, so that a new budget does not build one again."""
 
     def make() -> Search:
-        shape = request.pins, None, request.recompute, request.exhaustive
+        shape = request.pins, request.recompute, request.exhaustive
         space = cached(graph, "spaces", (repr(cluster.mesh), key), lambda: space_of(graph, cluster, *shape), keep=8)
         return Search(space, Pricer(graph, cluster, settings), request.exhaustive)
 

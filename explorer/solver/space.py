@@ -19,7 +19,6 @@ class Space:
     Attributes:
         options: For each group.
         recompute: For each node that may run again: True if it must wherever that spares memory, else None.
-        keep_weights: For each forward window, whether it holds its gathered weights, or None to choose.
     """
 
     segments: list[Segment]
@@ -27,10 +26,9 @@ class Space:
     grouping: Grouping
     options: list[list[Option]]
     recompute: dict[int, bool | None]
-    keep_weights: dict[int, bool | None]
 
 
-def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, recompute: str, exhaustive: bool) -> Space:
+def space_of(graph: Graph, cluster: Cluster, pins: Pins, recompute: str, exhaustive: bool) -> Space:
     """With `exhaustive` nothing is folded, grouped or pruned: every node has every strategy."""
     pinned = pinned_nodes(pins, graph, cluster)
     segments = segments_of(graph)
@@ -45,8 +43,7 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recipe: str | None, rec
     ]
     if not exhaustive:
         options = prune(grouping, options, cluster.shape)
-    keep: dict[int, bool | None] = dict.fromkeys(range(1, len(segments) + 1))
-    return Space(segments, windows, grouping, options, policy, keep)
+    return Space(segments, windows, grouping, options, policy)
 
 
 def _recompute_policy(recompute: str, segments: list[Segment], windows: list[Window]) -> dict[int, bool | None]:

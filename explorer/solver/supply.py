@@ -44,7 +44,6 @@ def supply(
     price: Callable[[Pair], Conversion],
     in_bucket: Callable[[Conversion], Sequence[Task | Overhead]] | None,
     forward: Supply | None,
-    must_keep: bool | None,
     repeats: int,
 ) -> Supply:
     """`uses` has each edge's cases, and the share of blocks in which its user runs.
@@ -61,7 +60,7 @@ def supply(
             model.at_most(wanted[pair], total(shares))
     needed = model.any_of(runs for _, runs in uses)
     made, kept, keep = dict(wanted), {}, ZERO
-    if forward and must_keep is not False and (shared := [pair for pair in wanted if pair in forward.made]):
+    if forward and (shared := [pair for pair in wanted if pair in forward.made]):
         converting = sum(map(bool, edges))
         repeats = repeats if converting == 1 else 1
         keep = 1 / repeats * model.variable(repeats, integer=True)
