@@ -3,7 +3,8 @@
 import json
 import math
 import sys
-from collections import Counter
+import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 sys.modules["explorer"] = None
@@ -11,8 +12,8 @@ sys.modules["explorer"] = None
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from stock_models import build  # noqa: E402
+from torch.distributed._functional_collectives import AsyncCollectiveTensor  # noqa: E402
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker  # noqa: E402
-from torch.distributed._tools.mem_tracker import MemTracker  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import FSDPModule, fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor  # noqa: E402
@@ -20,20 +21,29 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 
-class Traffic(TorchDispatchMode):
-    """The kind of each collective, and its larger buffer's bytes."""
+class Watcher(TorchDispatchMode):
+    """Records each collective's kind and larger buffer, and the peak of the storage that is alive after an op."""
 
-    def __init__(self):
+    def __init__(self, tensors):
         super().__init__()
-        self.seen = []
+        self.collectives, self.peak, self.storages = [], 0, weakref.WeakValueDictionary()
+        self.add(tensors)
+
+    def add(self, tensors):
+        for tensor in tensors:
+            if type(tensor := getattr(tensor, "_local_tensor", tensor)) in (torch.Tensor, torch.nn.Parameter):
+                self.storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
+        if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented
         result = func(*args, **kwargs or {})
+        tensors = [item for item in tree_leaves((args, result)) if torch.is_tensor(item)]
+        self.add(tensors)
         for kind in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
             if "c10d" in func.namespace and kind.replace("_", "") in func.__name__.replace("_", ""):
-                self.seen.append((kind, max(t.nbytes for t in tree_leaves((args, result)) if torch.is_tensor(t))))
+                self.collectives.append((kind, max(tensor.nbytes for tensor in tensors)))
         return result
 
 
@@ -63,11 +73,22 @@ def run(case):
     for axis in source["DATA_AXES"]:
         batch = {key: x.chunk(mesh[axis].size())[mesh.get_local_rank(axis)].clone() for key, x in batch.items()}
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
-    for _ in range(2):  # DDP arranges its buckets in the first step
+    for _ in range(1 if isinstance(model, FSDPModule) else 2):  # DDP arranges its buckets after the first step
         optimizer.zero_grad()
-        with Traffic() as traffic:
-            (loss := loss_of(model, batch)).backward()
+        loss_of(model, batch).backward()
         optimizer.step()
+    held = tree_leaves([list(model.parameters()), list(model.buffers()), batch, list(optimizer.state.values())])
+    watcher = Watcher(held + [weight.grad for weight in model.parameters()])  # DDP's gradients are its buckets
+    optimizer.zero_grad()
+    if case["source"]:
+        watcher.peak = 0
+    else:
+        watcher = FSDPMemTracker(model, optimizer)
+        watcher.track_inputs(tuple(batch.values()))
+    with watcher, Watcher([]) if not case["source"] else nullcontext(watcher) as traffic:
+        (loss := loss_of(model, batch)).backward()
+        optimizer.step()
+    peak = watcher.peak if case["source"] else watcher.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
     grads = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     assert grads.keys() == wanted.keys()
@@ -81,20 +102,7 @@ def run(case):
     samples = math.prod(mesh[axis].size() for axis in source["DATA_AXES"]) if case["model"] == "odd" else 1
     errors.append((loss * samples / dist.get_world_size() / expected - 1).abs())
     dist.all_reduce(error := torch.stack(errors).max().detach(), dist.ReduceOp.MAX)
-
-    del grads
-    optimizer.zero_grad()
-    if isinstance(model, FSDPModule):
-        tracker = FSDPMemTracker(model, optimizer)
-        tracker.track_inputs(tuple(batch.values()))
-    else:
-        tracker = MemTracker()
-        tracker.track_external(model, optimizer, *batch.values())
-    with tracker:
-        loss_of(model, batch).backward()
-        optimizer.step()
-    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
-    return {"error": error.item(), "collectives": traffic.seen, "peak": peak["Total"], "parts": str(Counter(peak))}
+    return {"error": error.item(), "collectives": traffic.collectives, "peak": peak}
 
 
 if __name__ == "__main__":
@@ -102,7 +110,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     results = {}
     for name, case in json.loads((folder / "cases.json").read_text()).items():
-        print("running", name, file=sys.stderr, flush=True)
         results[name] = run(case)
         if dist.get_rank() == 0:
             (folder / "results.json").write_text(json.dumps(results))

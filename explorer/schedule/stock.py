@@ -12,7 +12,7 @@ from itertools import pairwise
 from explorer.graph import Graph
 from explorer.schedule.draft import Draft, Section, finish
 from explorer.schedule.program import WEIGHT_STREAM, Compute, Convert, Program, Store
-from explorer.schedule.units import Rewriter, Unit
+from explorer.schedule.units import Axes, Rewriter, Unit
 from explorer.schedule.windows import Window
 
 _REPLICA_STREAM = 3  # hybrid sharding's all-reduce has its own process group, so gathers do not queue behind it
@@ -23,7 +23,7 @@ def stock_program(
     draft: Draft,
     windows: Sequence[Window],
     units: Sequence[Unit],
-    data_axes: tuple[int, ...],
+    axes: Axes,
     cached: Mapping[int, Sequence[int]],
     is_ddp: bool,
 ) -> Program:
@@ -32,7 +32,8 @@ def stock_program(
         units: In the order in which they are entered, so the root is first.
         cached: By segment, the nodes whose results a selective checkpoint keeps, whether they are needed or not.
     """
-    rewriter, graph = Rewriter(draft, units, data_axes), draft.pricer.graph
+    rewriter, graph = Rewriter(draft, units, axes), draft.pricer.graph
+    rewriter.copies_weights = bool(axes.data) and not is_ddp
     segments = [window for window in windows if not window.backward][1:]
     mirrors = sorted((window for window in windows if window.mirror), key=lambda window: window.mirror or 0)
     order = _forward(rewriter, _by_segment(graph, draft.forward, segments), units)

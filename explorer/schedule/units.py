@@ -1,14 +1,16 @@
 """Rewriting a draft so that weights are gathered, and gradients reduced, a whole unit at a time."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from explorer.graph import Node
 from explorer.schedule.buckets import bucketed
 from explorer.schedule.draft import Draft, Section
 from explorer.schedule.pricing import Conversion
 from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Wait
+from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 
 
@@ -28,23 +30,34 @@ class Unit:
     weights: list[tuple[Node, Layout]] = field(default_factory=list)
 
 
+class Axes(NamedTuple):
+    """`detours` has, for a node, an input that is whole and that DTensor still cuts to this layout and joins again."""
+
+    data: tuple[int, ...]
+    tensor: int | None
+    detours: Mapping[int, tuple[int, Layout]]
+
+
 class Rewriter:
     """Copies a draft's instructions to `section`, less the conversions of weights and their gradients.
 
     Attributes:
+        copies_weights: Whether a weight that needs no gather and no cast is still copied, as FSDP2 does.
         unreduced: By weight, its gradient's sink and the buffer that has this rank's term of it.
     """
 
-    def __init__(self, draft: Draft, units: Sequence[Unit], data_axes: tuple[int, ...]) -> None:
+    def __init__(self, draft: Draft, units: Sequence[Unit], axes: Axes) -> None:
         self.draft = replace(draft, buffers=list(draft.buffers))
         self.buffers, self.pricer, self.graph = self.draft.buffers, draft.pricer, draft.pricer.graph
-        self.data_axes = data_axes
+        self.data_axes, self.tensor_axis, self._detours = axes
+        self.copies_weights = False
         self.section: Section = []
         self.unreduced: dict[int, tuple[Node, int]] = {}
         self.results: dict[int, tuple[int, ...]] = {}  # of each node, in the forward
         self._layouts = {node.id: layout for unit in units for node, layout in unit.weights}
         self._gathered = {draft.sources[node]: draft.sources[node] for node in self._layouts}
-        self._origins: dict[int, int] = {}  # the source of each conversion that is left out
+        self._origins: dict[int, int] = {}  # for each conversion that is left out: its source, or its twin
+        self._made: dict[Hashable, int] = {}
         self._variants: dict[tuple[int, Layout], int] = {}
 
     def copy(self, instructions: Section) -> None:
@@ -52,26 +65,58 @@ class Rewriter:
         for item in instructions:
             if type(item) is Compute:
                 if not origins.keys().isdisjoint(item.inputs):
-                    item = replace(item, inputs=tuple(self._weight(item.node, buffer) for buffer in item.inputs))
+                    item = replace(item, inputs=tuple(self._instead(item.node, buffer) for buffer in item.inputs))
+                if item.node in self._detours:
+                    item = self._detoured(item)
                 self.results.setdefault(item.node, item.outputs)
             elif type(item) is Convert and (item.source in self._gathered or self._target(item.node) is not None):
                 origins[item.target] = item.source
                 continue
+            elif type(item) is Convert and any(step.axes == (self.tensor_axis,) for step in item.steps):
+                # The draft converts once in each segment, and a module's style once in all.
+                key = item.source, self.buffers[item.target].layout, id(self.section)
+                if self._made.setdefault(key, item.target) != item.target:
+                    origins[item.target] = self._made[key]
+                    continue
+                item = self._as_dtensor_does(item)
             elif type(item) is Store:
                 if (target := self._target(item.node)) is not None:
                     self.unreduced[target] = self.graph.nodes[item.node], origins.get(item.buffer, item.buffer)
                     continue
-                item = replace(item, buffer=self._weight(item.node, item.buffer))
+                item = replace(item, buffer=self._instead(item.node, item.buffer))
             self.section.append(item)
+
+    def _detoured(self, item: Compute) -> Compute:
+        index, layout = self._detours[item.node]
+        if (whole := item.inputs[index]) not in self._made:
+            self._made[whole] = self._now(item.node, self._now(item.node, whole, layout), self.buffers[whole].layout)
+        return replace(item, inputs=(*item.inputs[:index], self._made[whole], *item.inputs[index + 1 :]))
+
+    def _as_dtensor_does(self, convert: Convert) -> Convert:
+        """It never reduces in place. And between two styles a tensor is whole: one joins it, and the next cuts it."""
+        source, step = convert.source, convert.steps[0]
+        if step.kind == "all_to_all" or (step.kind == "reduce_scatter" and step.after.dims[-1]):
+            dims = tuple(tuple(axis for axis in axes if axis != self.tensor_axis) for axes in step.before.dims)
+            units = tuple(unit if axes else 1 for unit, axes in zip(step.before.units, dims, strict=True))
+            partial = tuple(axis for axis in step.before.partial if axis != self.tensor_axis)
+            source = self._now(convert.node, source, Layout(dims, units, partial))
+        elif not convert.overwrites:
+            return convert
+        held, wanted = self.buffers[source], self.buffers[convert.target]
+        how = self.pricer.use(self.graph.value(held.value), held.layout, wanted.layout)
+        assert how is not None
+        return replace(convert, source=source, steps=how.steps, overwrites=False, scratch=how.scratch, tasks=how.tasks)
 
     def _target(self, node_id: int) -> int | None:
         node = self.graph.nodes[node_id]
         return node.args["target"] if node.op == "gradient" and node.args["target"] in self._layouts else None
 
-    def _weight(self, user: int, buffer: int) -> int:
-        """The gathered weight, in the layout that the draft's conversion to `buffer` gave."""
+    def _instead(self, user: int, buffer: int) -> int:
+        """What stands in for the target of a conversion that is left out: for a weight, the unit's gathered one."""
         if buffer not in self._origins:
             return buffer
+        if self._origins[buffer] not in self._gathered:
+            return self._origins[buffer]
         gathered, layout = self._gathered[self._origins[buffer]], self.buffers[buffer].layout
         if self.buffers[gathered].layout == layout:
             return gathered
@@ -99,11 +144,15 @@ class Rewriter:
         self.hold(self._gathered[self.draft.sources[node.id]] for node, _ in unit.weights)
 
     def gather(self, unit: Unit, stream: int) -> Section:
-        """Start to gather the unit's weights. Returns what ends that. With nothing to gather they are only cast."""
+        """Start to gather the unit's weights. Returns what ends that. With nothing to gather they are copied."""
         converts = []
         for node, layout in unit.weights:
             source = self.draft.sources[node.id]
-            if how := self.pricer.use(node.outputs[0], self.buffers[source].layout, layout):
+            how = self.pricer.use(node.outputs[0], self.buffers[source].layout, layout)
+            if how is None and self.copies_weights and node.shape:
+                nbytes, step = self.buffers[source].nbytes, Step("slice", self.data_axes, layout, layout)
+                how = Conversion((step,), node.dtype, node.dtype, False, (self.pricer.copy(2 * nbytes),), nbytes, 0)
+            if how:
                 converts.append(self._convert(node.id, source, layout, how, "buffers"))
                 self._gathered[source] = converts[-1].target
         return self._start(converts, stream)

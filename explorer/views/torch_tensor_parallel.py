@@ -6,7 +6,18 @@ from explorer.graph.modules import ModuleCall
 from explorer.solver.recipes.layers import Layer
 from explorer.solver.recipes.modules import enclosing
 from explorer.solver.recipes.tensor_parallel import TensorParallel
-from explorer.views.torch_text import Lines, by_block, call, dict_of, indented, loops, submodule, text, tuple_of
+from explorer.views.torch_text import (
+    Lines,
+    by_block,
+    call,
+    dict_of,
+    indented,
+    loops,
+    submodule,
+    text,
+    tuple_of,
+    wrapped,
+)
 
 _WHOLE, _FEATURES = "Replicate()", "Shard(-1)"
 
@@ -30,7 +41,7 @@ def tensor_parallel_lines(plan: TensorParallel) -> Lines:
     for path, kind in plan.styles.items():
         if kind == "sequence":
             dim = None if plan.sequence_dim == 1 else str(plan.sequence_dim)
-            styles[path] = call("SequenceParallel", sequence_dim=dim, use_local_output="True")
+            styles[path] = _style("SequenceParallel", sequence_dim=dim, use_local_output="True")
         elif plan.model.layers[path].is_stock:
             styles[path] = _stock_style(plan, plan.model.layers[path])
     in_order = sorted({*styles, *plan.styles}, key=lambda path: (tree.modules[path].calls[0].start, path))
@@ -50,7 +61,7 @@ def tensor_parallel_lines(plan: TensorParallel) -> Lines:
     for scope, slot in plan.exits.items():
         count = tree.modules[scope].calls[0].returned
         before, after = (_at(count, slot, layout) if count else layout for layout in (sequence, _WHOLE))
-        style = call("PrepareModuleOutput", output_layouts=before, desired_output_layouts=after)
+        style = _style("PrepareModuleOutput", output_layouts=before, desired_output_layouts=after)
         lines += _applied(submodule("model", scope), style)
     if ties := _ties(plan):
         lines += ["# Splitting made new parameters, so tie them again.", *ties]
@@ -64,9 +75,14 @@ def tensor_parallel_lines(plan: TensorParallel) -> Lines:
     return lines
 
 
+def _style(kind: str, **options: str | None) -> Lines:
+    return wrapped(84, kind, (), options)
+
+
 def _applied(module: str, style: Lines) -> Lines:
-    lines = [f"parallelize_module({module}, tensor_mesh, {style[0]}", *style[1:]]
-    return [*lines[:-1], f"{lines[-1]})"]
+    if len(style) == 1:
+        return call("parallelize_module", module, "tensor_mesh", *style)
+    return [f"parallelize_module({module}, tensor_mesh, {style[0]}", *style[1:-1], f"{style[-1]})"]
 
 
 def _item(path: str, style: Lines) -> Lines:
@@ -82,9 +98,9 @@ def _at(count: int, slot: str, layout: str) -> str:
 def _prepare_input(module: ModuleCall, slot: str, given: str, wanted: str, **options: str) -> Lines:
     if slot in map(str, range(module.positional)):
         before, after = (_at(module.positional, slot, layout) for layout in (given, wanted))
-        return call("PrepareModuleInput", input_layouts=before, desired_input_layouts=after, **options)
+        return _style("PrepareModuleInput", input_layouts=before, desired_input_layouts=after, **options)
     before, after = (dict_of({slot: layout}) for layout in (given, wanted))
-    return call("PrepareModuleInput", input_kwarg_layouts=before, desired_input_kwarg_layouts=after, **options)
+    return _style("PrepareModuleInput", input_kwarg_layouts=before, desired_input_kwarg_layouts=after, **options)
 
 
 def _ends(plan: TensorParallel, layer: Layer) -> tuple[str, str]:
@@ -104,7 +120,7 @@ def _stock_style(plan: TensorParallel, layer: Layer) -> Lines:
     given, gives = _ends(plan, layer)
     usual_input, usual_output = (_FEATURES, _WHOLE) if is_row else (_WHOLE, _FEATURES)
     stays_dtensor = plan.ends_in_loss(layer) or plan.feeds_a_scope(layer.node)
-    return call(
+    return _style(
         "RowwiseParallel" if is_row else "ColwiseParallel",
         input_layouts=None if given == usual_input else given,
         output_layouts=None if gives == usual_output else gives,

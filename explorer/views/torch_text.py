@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from explorer.solver.recipes.modules import enclosing
 
 Lines = list[str]
-_WIDTH = 112
 
 # Each name that generated code may use, and where it is from.
 IMPORTS = {
@@ -105,10 +104,14 @@ def dict_of(items: Mapping[str, str]) -> str:
 
 
 def call(function: str, *arguments: str, **keywords: str | None) -> Lines:
-    """On one line if it fits there."""
+    return wrapped(108, function, arguments, keywords)
+
+
+def wrapped(width: int, function: str, arguments: Sequence[str], keywords: Mapping[str, str | None]) -> Lines:
+    """A call, on one line if it fits there. A keyword that is None is left out."""
     parts = [*arguments, *(f"{key}={value}" for key, value in keywords.items() if value is not None)]
     line = f"{function}({', '.join(parts)})"
-    return [line] if len(line) <= _WIDTH - 8 else [f"{function}(", *(f"    {part}," for part in parts), ")"]
+    return [line] if len(line) <= width else [f"{function}(", *(f"    {part}," for part in parts), ")"]
 
 
 def indented(lines: Iterable[str]) -> Lines:

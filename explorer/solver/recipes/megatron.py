@@ -138,8 +138,8 @@ def _lone_layers(model: Model, paired: Styles, ranks: int, extent: Extent) -> St
     blocks = set(model.tree.blocks)
     largest: dict[str | None, int] = defaultdict(int)
     for layer in model.layers.values():
-        block = enclosing(layer.path, blocks)
-        largest[block] = max(largest[block], layer.weight.outputs[0].numel)
+        for around in (enclosing(layer.path, blocks), None):
+            largest[around] = max(largest[around], layer.weight.outputs[0].numel)
     styles: Styles = {}
     for layer in model.layers.values():
         block = enclosing(layer.path, blocks)

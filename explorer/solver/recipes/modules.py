@@ -5,10 +5,10 @@ import glob
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 
 from explorer.errors import ExplorerError, nearest
-from explorer.graph import Graph, Node
+from explorer.graph import Graph, Node, ops
 from explorer.graph.modules import Module, ModuleCall
 
 
@@ -25,9 +25,11 @@ def enclosing(path: str, among: Collection[str]) -> str | None:
     return next((found for found in lineage(path) if found in among), None)
 
 
-def folded(path: str) -> str:
-    """A glob for the modules that differ from this one only in a number."""
-    return ".".join("*" if part.isdigit() else glob.escape(part) for part in path.split("."))
+def folded(path: str, most: int | None = None) -> str:
+    """A glob for the modules that differ from this one only in its numbers, or in the first few of those."""
+    parts = path.split(".")
+    numbers = [index for index, part in enumerate(parts) if part.isdigit()][:most]
+    return ".".join("*" if index in numbers else glob.escape(part) for index, part in enumerate(parts))
 
 
 class Tree:
@@ -45,6 +47,7 @@ class Tree:
             for path in dict.fromkeys(owners):
                 self.weights[path].append(name)
         self._matches: dict[str, list[str]] = {}
+        self._globs_of = cache(lambda path: (folded(path, 1), folded(path)))
 
     def call(self, path: str) -> ModuleCall | None:
         """The module's call, if it has exactly one."""
@@ -70,6 +73,9 @@ class Tree:
     def why_not_unit(self, path: str) -> str | None:
         if (call := self.call(path)) is None:
             return self._not_called_once(path)
+        makers = [self.graph.producer[value] for value in call.outputs.values() if value in self.graph.producer]
+        if call.overwritten and any(node.is_view or node.op == ops.MATMUL for node in makers):
+            return "its result is a view that is then changed in place, which drops the hook that gathers its weights"
         for name in self.weights[path]:
             names = (name, *self.graph.parameters[name].aliases)
             if outside := [alias for alias in names if not alias.startswith(f"{path}.")]:
@@ -171,8 +177,11 @@ class Tree:
     def globs(self, paths: Collection[str]) -> tuple[str, ...]:
         """Few names that select exactly these modules."""
         wanted = set(paths)
-        whole = {g for g in set(map(folded, paths)) if self.matches(g) and wanted.issuperset(self.matches(g))}
-        covered = {path: name for name in sorted(whole) for path in self.matches(name)}
+        covered = {}
+        for names in zip(*map(self._globs_of, paths), strict=True):
+            for name in sorted(set(names)):
+                if len(found := self.matches(name)) > 1 and wanted.issuperset(found):
+                    covered.update(dict.fromkeys(found, name))
         return tuple(dict.fromkeys(covered.get(path, path) for path in self.modules if path in wanted))
 
     def style_globs(self, styles: Mapping[str, str]) -> dict[str, str]:

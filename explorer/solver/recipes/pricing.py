@@ -8,8 +8,10 @@ from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer
 from explorer.schedule.simulator import simulate
 from explorer.schedule.stock import stock_program
-from explorer.schedule.units import Unit
+from explorer.schedule.units import Axes, Unit
 from explorer.schedule.windows import windows_of
+from explorer.sharding.layout import Layout, Mesh
+from explorer.sharding.strategy import Strategy
 from explorer.solver.found import Found
 from explorer.solver.pins import Pin
 from explorer.solver.recipes.layout import StockLayout
@@ -57,12 +59,28 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
     for name, parameter in graph.parameters.items():
         node = graph.nodes[parameter.node]
         units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, pricer.mesh)))
-    program = stock_program(draft, windows, list(units.values()), layout.data_axes, cached, layout.is_ddp)
+    axes = Axes(layout.data_axes, layout.tensor_axis, _detours(layout, strategies, pricer.mesh))
+    program = stock_program(draft, windows, list(units.values()), axes, cached, layout.is_ddp)
     expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
     simulation = simulate(program, pricer.settings.grad_accum)
     return Found(
         program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *mixing_notes(layout))
     )
+
+
+def _detours(layout: StockLayout, strategies: list[Strategy], mesh: Mesh) -> dict[int, tuple[int, Layout]]:
+    """Where a block's result is gathered, its gradient is cut; and the block's last row layer gathers it again."""
+    plan, graph, axis, found = layout.tensor_parallel, layout.model.graph, layout.tensor_axis, {}
+    if plan is None or axis is None or not plan.exits:
+        return {}
+    rows = {layer.node.id for layer in plan.layers if layer.node.outputs[0].id in plan.sequence_values}
+    for node in graph.nodes:
+        if node.op == ops.MATMUL and node.origin in rows:
+            gradient, dim = node.inputs[0], plan.sequence_dim
+            source, whole = graph.producer[gradient.id], strategies[node.id].inputs[0]
+            if len(gradient.shape) == 3 and strategies[source.id].outputs[source.outputs.index(gradient)] == whole:
+                found[node.id] = 0, whole.with_dim(dim, (*whole.dims[dim], axis), 1, gradient.shape[dim], mesh)
+    return found
 
 
 def _selected(nodes: list[Node]) -> list[Node]:

@@ -21,12 +21,17 @@ from explorer.solver.recipes.layers import Model
 
 _MIXES = 2  # pairs of savings that are tried block by block
 _MARGIN = 1.02  # other units or styles may make a layout this much faster than it first seems
+_ROOM = 1.25  # or its peak this much smaller
 
 
 class Priced(NamedTuple):
     recipe: Recipe
     time: float
     peak: int
+
+
+def _outdoes(one: Priced | None, other: Priced | None) -> bool:
+    return other is None or (one is not None and one.time <= other.time and one.peak <= other.peak)
 
 
 class StockSearch:
@@ -46,6 +51,7 @@ class StockSearch:
         self.budget, self.recompute, self.deadline, self._price = budget, recompute, deadline, price
         self.best: Priced | None = None  # the fastest that fits, or else the smallest
         self.least_time = math.inf
+        self._ends: dict[Recipe, tuple[Priced | None, Priced | None]] = {}  # with the least and the most savings
 
     @property
     def _to_beat(self) -> float:
@@ -68,19 +74,24 @@ class StockSearch:
         roomy = [recipe for recipe, state in states.items() if state <= self.budget]
         starts = {recipe: self.price(recipe, self._savings(recipe)[0]) for recipe in roomy}
         order = sorted(states, key=lambda r: (found.time if (found := starts.get(r)) else math.inf, states[r]))
-        results = {}
-        for recipe in order:
-            if states[recipe] <= self._rank(self.best)[0]:
-                results[recipe] = self.fit(recipe)
-        ranked = sorted(results, key=lambda recipe: self._rank(results[recipe]))
-        for place, recipe in enumerate(ranked):
-            start, result = starts.get(recipe), results[recipe]
-            # Where nothing of a layout fits yet, a variation of it may.
-            close = start and start.time < _MARGIN * self._to_beat
-            if place == 0 or close or self._to_beat == math.inf:
-                for aspect in ("styles", "units"):
-                    tried = {other: self.fit(other) for other in variations(self.model, self.cluster, recipe, aspect)}
-                    recipe, result = min([(recipe, result), *tried.items()], key=lambda pair: self._rank(pair[1]))
+        results = {recipe: self.fit(recipe) for recipe in order if states[recipe] <= self._rank(self.best)[0]}
+        for recipe, result in sorted(results.items(), key=lambda item: self._rank(item[1])):
+            for aspect in ("styles", "units"):
+                if result and self._is_close(result):
+                    recipe, result = self._vary(recipe, result, aspect)
+
+    def _is_close(self, found: Priced) -> bool:
+        return found.peak <= _ROOM * self._rank(self.best)[0] and found.time <= _MARGIN**2 * self._to_beat
+
+    def _vary(self, recipe: Recipe, result: Priced, aspect: str) -> tuple[Recipe, Priced]:
+        """A variation is first priced at the end of its savings that is nearer the budget, and dropped if no better."""
+        end = 0 if (first := self._ends[recipe][0]) and first.peak <= self.budget else -1
+        for other in variations(self.model, self.cluster, recipe, aspect):
+            before, after = self._ends[recipe][end], self.price(other, self._savings(other)[end])
+            if before and after and (after.time < before.time or (end and after.peak < before.peak)):
+                if (found := self.fit(other)) and self._rank(found) < self._rank(result):
+                    recipe, result = other, found
+        return recipe, result
 
     def _savings(self, recipe: Recipe) -> list[Saving]:
         """From the fastest to the smallest, roughly."""
@@ -90,19 +101,23 @@ class StockSearch:
     def fit(self, recipe: Recipe, savings: list[Saving] | None = None) -> Priced | None:
         """The best that resharding and checkpoints make of one layout."""
         savings = savings or self._savings(recipe)
-        tried: dict[Saving, Priced | None] = {}
+        first = None
         if least_state(self.model, self.cluster, self.settings, recipe) <= self.budget:
-            first = tried[savings[0]] = self.price(recipe, savings[0])
-            if first is None or first.peak <= self.budget or first.time >= self._to_beat:
-                return first
-        last = tried[savings[-1]] = self.price(recipe, savings[-1])
-        if last is None:
-            return None
-        # On a large graph nothing else is much smaller than checkpoints on whole blocks.
-        if last.peak <= 1.25 * self.budget or self.best is last:
-            tried |= {saving: self.price(recipe, saving) for saving in savings[1:-1]}
+            first = self.price(recipe, savings[0])
+        if first and (first.peak <= self.budget or first.time >= self._to_beat):
+            self._ends[recipe] = first, None
+            return first
+        last = self.price(recipe, savings[-1])
+        outdone = any(all(map(_outdoes, ends, (first, last))) for r, ends in self._ends.items() if r != recipe)
+        self._ends[recipe] = first, last
+        # Nothing else is much smaller than checkpoints on whole blocks, and nothing between two ends is far from both.
+        if last is None or outdone or last.peak > _ROOM * self._rank(self.best)[0]:
+            return last
+        tried = {saving: self.price(recipe, saving) for saving in savings}
         keeping, resharding = (tried.get(saving) for saving in (savings * 2)[:2])
-        if savings[0].reshards is False and keeping and resharding and resharding.time > _MARGIN * keeping.time:
+        is_costly = keeping and resharding and resharding.time > _MARGIN * keeping.time
+        replicates = math.prod(self.cluster.mesh[axis] for axis in recipe.replicate) == self.cluster.n_gpus
+        if savings[0].reshards is False and (is_costly or replicates):
             others = [saving._replace(reshards=False) for saving in savings[2:]]
             tried |= {saving: self.price(recipe, saving) for saving in others}
         corners = {saving: found for saving, found in tried.items() if found}

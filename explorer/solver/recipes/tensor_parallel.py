@@ -114,7 +114,7 @@ class TensorParallel:
             return False
         value = node.outputs[0].id
         takers = {enclosing(user.module, self.scopes) if user.is_op else None for user in tree.users(value)}
-        return len(takers) == 1 and None not in takers and value in self.sequence_values and layer.is_embedding
+        return len(takers) == 1 and None not in takers and value in self.sequence_values and layer.is_stock
 
     def resizes(self) -> list[Resize]:
         """The sizes that the model's own code would see. A DTensor has its whole size."""

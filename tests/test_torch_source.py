@@ -1,0 +1,131 @@
+"""What `to_torch` writes, run under torchrun on four CPU ranks that can't import explorer."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import explorer
+from explorer import Recipe
+from tests.helpers import TOLERANCE, h100s, least_memory, mlp_graph
+from tests.stock_models import NASTY, build
+
+# The plan reduces the loss over all ranks, and gathers a split softmax's statistics where torch all-reduces them.
+SMALL = 2048
+
+
+def case(model, mesh=None, changes=None, dtype=None, by_hand=False, tight=False, **options):
+    module, batch = build(model, **changes or {})
+    graph = explorer.capture(module, (), batch, compute_dtype=dtype)
+    cluster = explorer.Cluster("h100", mesh or {"dp": 2, "tp": 2})
+    if tight:
+        options |= {"target": "fsdp2", "memory_budget": 1.1 * least_memory(graph, cluster, target="fsdp2")}
+    plan = explorer.solve(graph, cluster, **options)
+    source = "" if by_hand else plan.to_torch()
+    return plan, {"model": model, "changes": changes or {}, "mesh": dict(cluster.mesh), "source": source}
+
+
+def check(cases, folder):
+    (folder / "cases.json").write_text(json.dumps({name: job for name, (_, job) in cases.items()}))
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launcher, "--nproc-per-node=4", str(Path(__file__).with_name("stock_ranks.py")), str(folder)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    results = json.loads((folder / "results.json").read_text())
+    for name, (plan, _) in cases.items():
+        result, table = results[name], plan.collectives()
+        print(f"{name}: error {result['error']:.1e}, predicted peak / measured {plan.peak_memory / result['peak']:.3f}")
+        assert result["error"] <= (0.05 if "bf16" in name else TOLERANCE), name
+        assert plan.peak_memory == pytest.approx(result["peak"], rel=0.1), name
+        planned, seen = (
+            Counter((kind, size) for kind, size in pairs if size > SMALL)
+            for pairs in (zip(table.kind, table.bytes, strict=True), result["collectives"])
+        )
+        if plan.program.reserved:  # DDP's buckets follow the order in which autograd hands over one op's gradients
+            planned, seen = (sum(size for _, size in found.elements()) for found in (planned, seen))
+        assert planned == seen, name
+
+
+def test_the_source_matches_one_device_and_its_plan(tmp_path):
+    cases = {
+        "llama": case("llama", recipe="fsdp+tp", recompute="full"),
+        "gpt2": case("gpt2", recipe="fsdp+tp"),
+        "bert": case("bert", tight=True),
+        "plain": case("plain", recipe="fsdp+tp"),
+        "fully_shard by hand": case("llama", {"dp": 4}, by_hand=True, recipe="fsdp"),
+    }
+    check(cases, tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("model", ["llama", "gpt2", "bert", "plain", "encoder", "odd"])
+def test_every_named_recipe(model, tmp_path):
+    cases = {name: case(model, recipe=name) for name in ("ddp", "fsdp", "fsdp+tp")}
+    cases["hsdp"] = case(model, recipe="hsdp", recompute="selective")
+    cases["full"] = case(model, recipe="fsdp+tp", recompute="full")
+    check(cases | {"tight": case(model, tight=True)}, tmp_path)
+
+
+@pytest.mark.sweep
+def test_other_recipes_and_settings(tmp_path):
+    units = ["*.mlp", "LlamaDecoderLayer", "lm_head", "model.embed_tokens"]
+    nested = Recipe(units=units, reshard_after_forward=["*.mlp", "lm_head"], replicate="tp", checkpoint="*norm")
+    cases = {
+        "nested units": case("llama", recipe=nested),
+        "root alone": case("llama", recipe=Recipe(units=())),
+        "tensor axis first": case("llama", recipe=Recipe(tensor_axis="dp")),
+        "tensor and replicas": case("llama", recipe=Recipe(tensor_axis="tp", replicate="dp")),
+        "tensor alone": case("llama", {"tp": 4}, recipe="fsdp+tp"),
+        "selective": case("llama", recipe="fsdp+tp", recompute="selective"),
+        "tied and uneven": case("llama", changes={"tie_word_embeddings": True, "vocab_size": 510}, recipe="fsdp+tp"),
+        "eager attention": case("llama", changes={"attn_implementation": "eager"}, recipe="fsdp+tp"),
+        "bf16": case("llama", dtype="bf16", recipe="fsdp", reduce_dtype="fp32"),
+        "bf16 replicas": case("llama", dtype="bf16", recipe="ddp"),
+    }
+    check(cases, tmp_path)
+
+
+def test_repeated_blocks_are_loops_and_only_torch_is_imported():
+    few, many = (
+        case("llama", changes={"num_hidden_layers": count}, recipe="fsdp+tp", recompute="selective")[1]["source"]
+        for count in (2, 12)
+    )
+    assert len(few.splitlines()) == len(many.splitlines()) < 120
+    assert max(map(len, many.splitlines())) <= 120
+    imports = [node for node in ast.walk(ast.parse(many)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports} == {"torch"}
+
+
+def test_names_stay_text():
+    model, batch = build("odd")
+    graph = explorer.capture(model, (), batch)
+    graph.name = NASTY
+    source = explorer.solve(
+        graph, explorer.Cluster("h100", {NASTY: 2, "coding: rot13": 2}), recipe="fsdp+tp"
+    ).to_torch()
+    exec(compile(source.encode("ascii"), "source", "exec"), names := {})
+    assert names["DATA_AXES"] == (NASTY,) and "os" not in names
+    assert f"body.{NASTY}1" in {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+
+
+def test_a_loaded_plan_gives_the_same_source(tmp_path):
+    plan, job = case("plain", recipe="fsdp+tp", recompute="full")
+    assert explorer.load(plan.save(tmp_path / "plan.json")).to_torch() == job["source"]
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "fsdp", "pins": {"net.0.weight": {"dp": "S(1)"}}}])
+def test_any_other_plan_gives_the_call_that_works(options):
+    plan = explorer.solve(mlp_graph(64, 256, 1024, 256), h100s(2, 2), optimizer="sgd", **options)
+    with pytest.raises(explorer.ExplorerError, match="can't express") as caught:
+        plan.to_torch()
+    call = str(caught.value).splitlines()[-1].strip()
+    assert "optimizer='sgd'" in call and "def parallelize" in eval(call, {"explorer": explorer, "plan": plan})
