@@ -75,7 +75,8 @@ def _forward(rewriter: Rewriter, parts: list[Section], units: Sequence[Unit]) ->
     """
     units = [unit for unit in units if unit.weights]
     following = dict(pairwise(units))
-    entering, leaving = defaultdict(list), defaultdict(list)
+    entering: dict[int, list[Unit]] = defaultdict(list)
+    leaving: dict[int, list[Unit]] = defaultdict(list)
     for unit in units:
         entering[unit.first].append(unit)
         leaving[unit.last].insert(0, unit)
@@ -112,7 +113,9 @@ def _backward(rewriter: Rewriter, parts: list[Section], order: list[Unit]) -> No
         weights = (node.id for node, _ in unit.weights)
         reducing[:] = rewriter.reduce(weights, _REPLICA_STREAM if is_hybrid else WEIGHT_STREAM)
 
-    starting, finishing, late = defaultdict(list), defaultdict(list), []
+    starting: dict[int, list[Unit]] = defaultdict(list)
+    finishing: dict[int, list[Unit]] = defaultdict(list)
+    late = []
     for unit in reversed(order):
         busy = [segment for segment in range(unit.first, unit.last + 1) if parts[segment]]
         if busy:

@@ -11,7 +11,7 @@ from explorer.solver.recipes.modules import folded
 def refusal(plan: Plan) -> str:
     pinned = plan.request.recipe is not None
     reasons = [f"its pins, {_some(plan.request.pins)}, which depart from the recipe"] if pinned else _reasons(plan)
-    given = {"memory_budget": plan.memory_budget, "tf32": plan.tf32}
+    given: dict[str, object] = {"memory_budget": plan.memory_budget, "tf32": plan.tf32}
     given |= {"recipe": plan.request.recipe} if pinned else {}
     defaults = {"optimizer": "adamw", "reduce_dtype": None, "grad_accum": 1, "compile": False}
     defaults |= {"recompute": "none" if pinned else "auto"}

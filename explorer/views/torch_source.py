@@ -130,7 +130,8 @@ def _model_settings(plan: Plan, layout: StockLayout) -> Lines:
 
 
 def _checkpoints(plan: Plan, layout: StockLayout) -> Lines:
-    blocks, bodies = layout.model.tree.blocks, {}
+    blocks = layout.model.tree.blocks
+    bodies: dict[str, Lines] = {}
     found = by_block(layout.checkpoints, set(blocks))
     for block in [*blocks, ""]:
         root = "block" if block else "model"

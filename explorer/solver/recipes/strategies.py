@@ -109,7 +109,8 @@ def batch_choices(model: Model) -> list[Choice]:
     partial: set[int] = set()
     stand_ins: dict[int, int] = {}
     for node in graph.nodes:
-        signature, choice = dims.signatures[node.id], None
+        signature = dims.signatures[node.id]
+        choice: Choice = None
         if node.op == "input":
             dim = graph.inputs[node.name].batch_dim
             factor = None if dim is None else signature.outputs[0][dim]
