@@ -18,7 +18,7 @@ from explorer.hardware.calibration_file import Calibration, write_calibration
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.ranks import join_group
 
-_MOST_SECONDS = 240
+_MOST_SECONDS = 180
 
 
 def calibrate(

@@ -31,6 +31,7 @@ _ENTRIES = (
     (GPU("MI300X", "192GiB", "5300GB/s", 163.4, 653.7, 1300, 1300, "448GB/s", "400Gb/s", 304), H100, A100),
 )
 _ASSUMED: dict[str, dict[str, float]] = {
+    f"like {H100}": {"attention_efficiency": 0.36},  # FlashAttention-2 does not use Hopper's newer instructions
     "T4": {"clock": 0.7},  # it and the L4 are held to about 70 W
     "L4": {"clock": 0.85},
     "H100-PCIe": {"clock": 0.8},
@@ -45,7 +46,7 @@ def build(fitted: dict[str, Any]) -> dict[str, GPU]:
     """The catalogue with these fitted constants."""
     steps, found = fitted["steps"], {}
     for gpu, matmuls_like, family in _ENTRIES:
-        whole_steps = steps.get("all", {}) | steps.get(f"like {family}", {})
+        whole_steps = steps.get("all", {}) | _ASSUMED.get(f"like {family}", {}) | steps.get(f"like {family}", {})
         own = _ASSUMED.get(gpu.name, {}) | steps.get(gpu.name, {})
         evidence = {"matmul bfloat16": fitted["kernels"], "link": fitted["links"], "steps": steps}
         found[gpu.name] = replace(

@@ -16,7 +16,6 @@ _NOT_SHARED = (*_PER_FAMILY, "switch_efficiency", "compute_slowdown")
 _STEP_START = {
     "all:stream_efficiency": 0.85,
     f"like {A100}:attention_efficiency": 0.6,
-    f"like {H100}:attention_efficiency": 0.35,
     f"like {A100}:sustained": 0.85,
     f"like {H100}:sustained": 0.85,
     "MI300X:sustained": 0.85,

@@ -75,7 +75,11 @@ def rebuild(row, catalogue=CATALOGUE):
     return explorer.solve(
         graph,
         explorer.Cluster(_gpu(row, catalogue), mesh, gpus_per_node=row.gpus_per_node, network=network),
-        recipe="fsdp+tp" if row.tp > 1 else "hsdp" if row.dp_replicate > 1 else "fsdp",
+        recipe=explorer.Recipe(
+            reshard_after_forward=bool(row.reshard_after_forward),
+            replicate=("replicate",) if row.dp_replicate > 1 else (),
+            tensor_axis="tp" if row.tp > 1 else None,
+        ),
         recompute=_RECOMPUTE[row.activation_checkpointing],
         compile=bool(row.compile),
         reduce_dtype=None if pd.isna(row.grad_reduce_dtype) else row.grad_reduce_dtype,
