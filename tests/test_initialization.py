@@ -137,6 +137,11 @@ def as_transformers_initializes(plan):
     assert_same_step(model, reference, lambda m: call(m, **tokens(0)).loss)
 
 
+def a_tied_embedding_keeps_its_padding_row(plan):
+    model = explorer.parallelize(llama("meta", tie_word_embeddings=True, pad_token_id=3), plan)
+    assert model.lm_head.weight.full_tensor().any(1).tolist() == [row != 3 for row in range(61)]
+
+
 def loads_and_resumes(first, second, folder):
     reference = llama()
     model = explorer.parallelize(llama("meta"), first, checkpoint=folder / "many")
@@ -188,6 +193,7 @@ def test_models_on_meta(tmp_path):
     state["model.embed_tokens.weight"] = -state["model.embed_tokens.weight"].t().contiguous()
     save_file({name: x for name, x in state.items() if "lm_head" not in name}, tmp_path / "odd.safetensors")
     graph = explorer.capture_hf(tmp_path / "many", batch_size=8, seq_len=10)
+    tied = explorer.capture(llama("meta", tie_word_embeddings=True), (), tokens(0))
     first, second = (explorer.solve(graph, CLUSTER, recipe=recipe) for recipe in ("fsdp+tp", "hsdp"))
     check_on(
         4,
@@ -195,6 +201,7 @@ def test_models_on_meta(tmp_path):
         partial(constructors_defaults, plan(stock, "hsdp")),
         partial(what_nothing_sets_is_named, plan(lost, "fsdp")),
         partial(as_transformers_initializes, first),
+        partial(a_tied_embedding_keeps_its_padding_row, explorer.solve(tied, CLUSTER, recipe="fsdp")),
         partial(loads_and_resumes, first, second, tmp_path),
         partial(transforms_and_fresh_layers, first, tmp_path),
     )
@@ -213,7 +220,9 @@ def initializes_and_steps(model_type):
                 assert (ours.mean() - theirs.mean()).abs() <= 0.5 * spread + 1e-6, (model_type, name)
             theirs.copy_(ours)
     assert_same_state(model, reference)
-    short = {name: x[:5, :9] if x.ndim == 2 else x[:5] for name, x in batch.items() if isinstance(x, torch.Tensor)}
+    short = {
+        name: x[:5, :9].clone() if x.ndim == 2 else x[:5] for name, x in batch.items() if isinstance(x, torch.Tensor)
+    }
     for each in (batch, short):
         assert_same_step(model, reference, lambda m: call(m, **each).loss, 2e-3)  # noqa: B023
 

@@ -21,6 +21,7 @@ from torch.distributed.tensor._utils import _compute_local_shape_and_global_offs
 
 import explorer
 from explorer import ExplorerError
+from explorer.runtime.communication import Communication
 from explorer.runtime.launch import loopback_only
 from explorer.sharding.layout import Layout
 from explorer.training.dtensors import placements_of, storable
@@ -342,6 +343,42 @@ def test_a_plan_for_several_ranks_says_how_to_start_them():
     plan = explorer.solve(explorer.capture(WithLoss(), samples()), CLUSTER, recipe="ddp")
     with pytest.raises(ExplorerError, match="torchrun --nproc-per-node 4"):
         explorer.parallelize(WithLoss(), plan)
+
+
+class CountedGather:
+    calls = 0
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, async_op):
+        self.calls += 1
+        dist.all_gather(list(output_tensor.chunk(group.size())), input_tensor, group=group)
+
+
+def with_own_collectives(plan):
+    gather, reference = CountedGather(), WithLoss()
+    model = explorer.parallelize(reference, plan, communication=Communication(all_gather=gather))
+    assert_same_step(model, reference, lambda m: call(m, *samples()))
+    assert gather.calls
+    assert_close(call(torch.compile(model), *samples()), reference(*samples()))
+
+
+def in_mixed_precision(plan):
+    reference = llama()
+    model = explorer.parallelize(reference, plan)
+    for batch in (tokens(0), tokens(1, 3, 5)):
+        assert_same_step(model, reference, lambda m: call(m, **batch).loss, 5e-2)  # noqa: B023
+    for step, *_ in model._explorer.compiled.values():
+        assert {node.dtype for node in step.sources.values() if node.op == "parameter"} == {"bfloat16"}
+
+
+@pytest.mark.sweep
+def test_compiled_plans_own_collectives_and_mixed_precision():
+    compiled = explorer.solve(explorer.capture(WithLoss(), samples()), h100s(2), recipe="fsdp", compile=True)
+    graph = explorer.capture_hf(llama().config, batch_size=8, seq_len=10, compute_dtype="bf16")
+    mixed = explorer.solve(graph, h100s(2), recipe="fsdp", reduce_dtype="fp32")
+    check_on(2, partial(with_own_collectives, compiled), partial(in_mixed_precision, mixed))
 
 
 SCRIPT = """

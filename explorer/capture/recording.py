@@ -126,7 +126,7 @@ class Trace:
         self.losses = [name for name, tensor in outputs.items() if tensor is loss]
         self.output = results_without({name for name in outputs if name not in kept} - {*self.losses}, output)
         reads = tuple(name for name in outputs if name in read or name in self.losses) if loss_fn else None
-        self.call = Call(self.compute_dtype and dtype_name(self.compute_dtype), arguments, mode, reads)
+        self.call = Call(dtype_name(self.compute_dtype) if self.compute_dtype else None, arguments, mode, reads)
 
     def _source(self, op: str, name: str, real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         (value,) = self.builder.add(op, {}, [(real.shape, dtype_name(dtype))], name)

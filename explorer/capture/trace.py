@@ -45,7 +45,7 @@ def capture(
     trace = Trace(model, None if compute_dtype is None else parse_dtype("compute_dtype", compute_dtype))
     trace.record(args, dict(kwargs or {}), loss_fn, training, keep_outputs)
     graph = trace.graph(batch_dims)
-    options = {"loss_fn": loss_fn, "compute_dtype": compute_dtype, "batch_dims": batch_dims}
+    options: dict[str, Any] = {"loss_fn": loss_fn, "compute_dtype": compute_dtype, "batch_dims": batch_dims}
     again = partial(capture, args=args, kwargs=kwargs, training=False, keep_outputs=keep_outputs, **options)
     graph.rerun = Retrace(model, again)
     return graph

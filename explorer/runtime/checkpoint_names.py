@@ -48,8 +48,8 @@ def match_keys(wanted: Mapping[str, Sequence[str]], keys: Collection[str]) -> di
     matches = {}
     for name, found in wanted.items():
         moved = [added + spelling.removeprefix(dropped) for spelling in found]
-        if key := next((key for key in [*moved, *found] if key in keys), None):
-            matches[name] = key
+        if present := [key for key in [*moved, *found] if key in keys]:
+            matches[name] = present[0]
     return matches
 
 

@@ -44,7 +44,9 @@ def adapter_names(model: nn.Module) -> set[str]:
 
 def initialize(model: nn.Module, wanted: set[int]) -> None:
     """Give the wanted adapters the values that `get_peft_model` gives them on a real base."""
-    configs = next((vars(module)["peft_config"] for module in model.modules() if "peft_config" in vars(module)), {})
+    configs: Any = next(
+        (vars(module)["peft_config"] for module in model.modules() if "peft_config" in vars(module)), {}
+    )
     for path, layer in tuner_layers(model).items():
         if not any(id(tensor) in wanted for tensor in _own_tensors(layer)):
             continue

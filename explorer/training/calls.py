@@ -139,7 +139,10 @@ class Calls:
             graph = trace.graph({name: self.batches.dims[name] for name in trace.inputs})
             if unchanged and _is_the_captured_call(graph, planned):
                 sameness.check_forward(graph, planned)
-            if unchanged and graph.call.mode == planned.call.mode:
+            if unchanged and (graph.inputs.keys(), graph.call.arguments) == (
+                planned.inputs.keys(),
+                planned.call.arguments,
+            ):
                 sameness.check_trained(graph, planned)
             fingerprint = digest(sameness.fingerprint(graph))
             plan = self._plan_for(graph, fingerprint)

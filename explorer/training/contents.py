@@ -14,7 +14,7 @@ from torch import Tensor
 from explorer.errors import ExplorerError
 from explorer.runtime.checkpoint_files import ADAPTER, SINGLE
 from explorer.training import adapters
-from explorer.training.initialization import is_transformers
+from explorer.training.initializers import is_transformers
 from explorer.training.parallelize import Parallelized, one_device
 from explorer.training.twin import like, state_of, twin
 
@@ -85,7 +85,8 @@ def trained_part(parallelized: Parallelized) -> Contents:
 def whole_model(parallelized: Parallelized) -> Contents:
     """With peft's adapters merged into the weights that they adapt."""
     model = _Model(parallelized)
-    plain, layers = model.meta, {}
+    plain = model.meta
+    layers: dict[int, Any] = {}  # by the id of the module that each adapts
     if adapters.is_peft(plain):
         if plain.active_peft_config.is_prompt_learning:
             raise ExplorerError("a learned prompt can't be merged into the model. Pass trainable_only=True.")

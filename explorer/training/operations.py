@@ -7,6 +7,7 @@ be captured runs on whole tensors.
 import warnings
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from explorer.capture.arguments import call_text, map_tensors
 from explorer.capture.recording import Trace
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
+from explorer.schedule.pricing import StepSettings
 from explorer.sharding.layout import Layout, Shape, shape_of
 from explorer.training.batches import Batches
 from explorer.training.carry import carry_over
@@ -40,7 +42,8 @@ class _Call(nn.Module):
 
 class Operations:
     def __init__(self, plan: Plan, ranks: Ranks, batches: Batches) -> None:
-        self.plan, self.ranks, self.batches = plan, ranks, batches
+        self.plan = replace(plan, settings=StepSettings(tf32=plan.tf32))  # one op is not worth compiling
+        self.ranks, self.batches = ranks, batches
         self._steps: dict[Any, tuple[Step, Any] | None] = {}
 
     def wrap(self, tensor: Tensor, layout: Layout, shape: Shape) -> Tensor:
@@ -63,7 +66,7 @@ class Operations:
         differing = [i for k, i in enumerate(plain) if len({tuple(row[2 * k : 2 * k + 2]) for row in marks}) > 1]
 
         def attempt(shares: list[int]) -> Any:
-            given = [self._joined(item, rows[i]) if i in shares else item for i, item in enumerate(operands)]
+            given = [self._joined(leaves[i], rows[i]) if i in shares else item for i, item in enumerate(operands)]
             return self._run(call, given, key, whole)
 
         try:

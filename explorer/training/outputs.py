@@ -96,7 +96,7 @@ class Output(DTensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         return NotImplemented  # so Python makes `x += y` into `x = x + y`
 
-    __isub__ = __imul__ = __itruediv__ = __iadd__  # type: ignore[assignment]
+    __isub__ = __imul__ = __itruediv__ = __iadd__

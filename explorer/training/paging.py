@@ -59,6 +59,18 @@ class Pager:
             page = Page(tuple(tensor.shape), tensor.dtype, layout, self._cut(tensor, layout), written=True)
             return self.new(page)
 
+    def decoy(self, like: Tensor) -> torch.nn.Parameter:
+        """A parameter of that shape that ignores what is written to it."""
+        with _unwatched():
+            page = Page(tuple(like.shape), like.dtype, Layout.replicated(like.ndim), locked=True)
+            decoy = torch.nn.Parameter(self.new(page), like.requires_grad)
+        vars(decoy)["_is_hf_initialized"] = True
+        return decoy
+
+    def is_unset(self, tensor: Tensor) -> bool:
+        page = self.page_of(tensor)
+        return page is not None and not (page.written or page.locked) and tensor.numel() > 0
+
     def page_of(self, tensor: Tensor) -> Page | None:
         with torch._C.DisableTorchFunction():
             return self._pages.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
@@ -78,7 +90,7 @@ class Pager:
 
     def _view(self, storage: Any) -> Tensor:
         page = self._pages[storage]
-        return torch.empty(0, dtype=page.dtype, device=self.ranks.device).set_(storage, 0, page.shape)
+        return torch.empty(0, dtype=page.dtype, device=self.ranks.device).set_(storage).view(page.shape)
 
     def load(self, arguments: Any) -> None:
         with _unwatched():

@@ -1,6 +1,7 @@
 """`parallelize`: a model that runs a plan, for any optimizer and loop."""
 
 import functools
+import types
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -113,9 +114,8 @@ def parallelize(
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
         return self._explorer(self, args, kwargs)
 
-    result.__class__ = type(kind)(
-        kind.__name__, (kind, Parallelized), {"forward": forward, "__module__": kind.__module__}
-    )
+    members = {"forward": forward, "__module__": kind.__module__}
+    result.__class__ = types.new_class(kind.__name__, (kind, Parallelized), exec_body=lambda body: body.update(members))
     # The captured tensors would keep the whole model alive.
     bare = replace(plan, graph=replace(plan.graph, tensors={}, derived={}, rerun=None))
     result._one_device, result._explorer = (kind, traced), Calls(bare, ranks, layouts, one_device, communication)

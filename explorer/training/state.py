@@ -15,9 +15,10 @@ from explorer.runtime.checkpoints import Transforms, Wanted, Weights, matching
 from explorer.sharding.layout import Layout
 from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
-from explorer.training.initialization import initialize, is_transformers
+from explorer.training.initialization import initialize
+from explorer.training.initializers import is_transformers
 from explorer.training.ranks import Ranks
-from explorer.training.twin import like, names_of, on_meta, state_of, twin
+from explorer.training.twin import like, names_of, on_meta, place_of, state_of, twin
 
 _MOST_NAMED = 6
 
@@ -71,8 +72,8 @@ def _open(model: nn.Module, checkpoint: Any, transforms: Transforms | None, fres
     names, added = names_of(model), adapters.adapter_names(model)
     wanted = {}
     for name, tensor in state_of(model).items():
-        path, _, attribute = name.rpartition(".")
-        computed = attribute in model.get_submodule(path)._non_persistent_buffers_set
+        module, attribute = place_of(model, name)
+        computed = attribute in module._non_persistent_buffers_set
         optional = name in added or not (tensor.is_floating_point() or tensor.is_complex())
         if not computed:
             wanted[name] = Wanted(tuple(tensor.shape), tensor.dtype, tuple(names[name][1:]), optional)

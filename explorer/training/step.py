@@ -175,7 +175,7 @@ def _accumulates(tensor: Any, receiver: Any) -> bool:
     if tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.grad.placements != tensor.placements:
         return False
     try:
-        return torch._C._will_engine_execute_node(receiver)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(receiver)
     except RuntimeError:  # under torch.autograd.grad
         return False
 
@@ -189,7 +189,7 @@ class Converted(torch.autograd.Function):
         return ranks.convert(part, source, target, shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.ranks.convert(grad, *ctx.back), None, None, None, None
 
 

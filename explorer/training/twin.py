@@ -82,6 +82,11 @@ def names_of(model: nn.Module) -> dict[str, list[str]]:
     return {names[0]: names for names in found.values()}
 
 
+def place_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
 def like(model_tensor: Tensor, data: Tensor) -> Tensor:
     """`data` as a parameter if the model's tensor is one, with the attributes that the user gave it."""
     is_parameter = isinstance(model_tensor, nn.Parameter)

@@ -54,7 +54,10 @@ class Draft:
 
     def append(self, name: str, data: bytes | Tensor) -> None:
         with (self.new / name).open("ab") as file:
-            file.write(data if isinstance(data, bytes) else data.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            if isinstance(data, bytes):
+                file.write(data)
+            else:
+                file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def commit(self, outdated: Iterable[str]) -> None:
         names = sorted((path.name for path in self.new.iterdir()), key=lambda name: name.endswith(".json"))

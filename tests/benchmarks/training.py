@@ -44,7 +44,7 @@ def shapes():
     def graph(batch, length):
         return explorer.capture_hf("llama3-8b", batch_size=batch, seq_len=length, compute_dtype="bf16")
 
-    plan = explorer.solve(graph(128, 8192), h100s(8, 8, network="3200Gb/s"), memory_budget="30GiB")
+    plan = explorer.solve(graph(128, 8192), h100s(8, 8, network="3200Gb/s"), memory_budget="40GiB")
     layouts = {name: plan.layout(found.node) for name, found in plan.graph.parameters.items()}
     for batch, length in [(128, 8192), (128, 4096), (127, 8191), (5, 1001), (1, 8192)]:
         start, traced, middle = time.process_time(), graph(batch, length), time.process_time()
