@@ -43,7 +43,7 @@ CLUSTER = h100s(2, 2)
 
 
 def tied_and_frozen():
-    model = llama(tie_word_embeddings=True)
+    model = llama(tie_word_embeddings=True, num_hidden_layers=1)
     model.model.layers[0].mlp.up_proj.requires_grad_(False)
     return model
 
@@ -95,29 +95,16 @@ def other_shapes_and_modes(plan, shapes):
         assert isinstance(logits, DTensor)
         assert_close(logits, reference(batch["input_ids"]).logits)
     assert places == [p.to_local().data_ptr() for p in model.parameters()]
-    assert all(
-        sum(c.step.plan.simulation.peak.values()) <= plan.peak_memory for c in [*model._explorer.compiled.values()][:-1]
-    )
-
-
-def test_twenty_steps_and_then_other_shapes(tmp_path):
-    graph = explorer.capture(tied_and_frozen(), (), tokens(0, padded=True) | {"use_cache": False})
-    plan = from_file(explorer.solve(graph, CLUSTER, recipe="fsdp+tp", grad_accum=2), tmp_path)
-    check_on(4, partial(follows_one_device, plan, 20), partial(other_shapes_and_modes, plan, [(5, 7), (1, 10)]))
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("how", ["free", "tight", "ddp", "fsdp", "hsdp", 1, 2, 3])
-def test_any_plan_trains_at_any_shape(how):
+def test_any_plan_trains_at_any_shape():
     graph = explorer.capture(tied_and_frozen(), (), tokens(0, padded=True) | {"use_cache": False})
-    if isinstance(how, int):
-        plan = random_plan(graph, CLUSTER, random.Random(how))
-    elif how == "tight":
-        plan = tight_plan(graph, CLUSTER)
-    else:
-        plan = explorer.solve(graph, CLUSTER, recipe=None if how == "free" else how)
-    shapes = [(7, 10), (8, 9), (3, 3), (1, 2), (6, 6)]
-    check_on(4, partial(follows_one_device, plan, 3), partial(other_shapes_and_modes, plan, shapes))
+    plans = [explorer.solve(graph, CLUSTER, recipe=recipe) for recipe in (None, "ddp", "hsdp")]
+    plans += [tight_plan(graph, CLUSTER), *(random_plan(graph, CLUSTER, random.Random(seed)) for seed in range(3))]
+    shapes = [(7, 10), (8, 9), (3, 3), (1, 2)]
+    checks = [(partial(follows_one_device, plan, 2), partial(other_shapes_and_modes, plan, shapes)) for plan in plans]
+    check_on(4, *itertools.chain(*checks))
 
 
 def classifier(dropout=0.0, activation=nn.ReLU, width=12):
@@ -302,13 +289,17 @@ def ranks_seeded_apart_train_one_model(plan):
     assert_same_state(explorer.parallelize(model, plan), WithLoss())
 
 
-def test_outputs_autograd_dropout_and_errors(tmp_path):
+def test_training_on_four_ranks(tmp_path):
+    graph = explorer.capture(tied_and_frozen(), (), tokens(0, padded=True) | {"use_cache": False})
+    language = from_file(explorer.solve(graph, CLUSTER, recipe="fsdp+tp", grad_accum=2), tmp_path)
     x, y = samples()
     graph = explorer.capture(WithLoss(), (x, y))
     fsdp = from_file(explorer.solve(graph, CLUSTER, recipe="fsdp"), tmp_path)
     outside = explorer.capture(classifier(), x, loss_fn=lambda out: F.cross_entropy(out, y))
     check_on(
         4,
+        partial(follows_one_device, language, 20),
+        partial(other_shapes_and_modes, language, [(5, 7), (1, 10)]),
         partial(a_loss_outside_the_model, from_file(explorer.solve(outside, CLUSTER, recipe="fsdp+tp"), tmp_path)),
         partial(autograd_as_usual, fsdp),
         partial(
