@@ -21,9 +21,9 @@ def estimate(plan: Plan, step_time: float, watched: Sequence[Sequence[tuple[Time
     """
     steps: list[dict[int | None, float]] = []
     for spans in watched:
-        steps.append(times := defaultdict(float))
+        steps.append(defaultdict(float))
         for instruction, span in spans:
-            times[None if span.kind in COMM_KINDS else id(instruction)] += span.time
+            steps[-1][None if span.kind in COMM_KINDS else id(instruction)] += span.time
     medians = {key: statistics.median(times[key] for times in steps) for key in list(steps[0])}
     scale = step_time / (sum(medians.values()) or 1)
     sections = {}

@@ -68,7 +68,7 @@ def _gather(
     yield (flat,)
     stream.all_gather(axes, flat, own)
     yield ()
-    pieces = torch.split_with_sizes_copy(flat, sizes, dim=1)
+    pieces = torch.ops.aten.split_with_sizes_copy(flat, sizes, 1)
     del flat, own
     return [
         unpack(piece.view(count, *tensor.shape), step.gathered_dim, slices)

@@ -70,7 +70,7 @@ class Region:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         try:
-            traced = make_fx(lambda *inputs: self._eager(inputs), tracing_mode="fake")(*tensors)
+            traced: Any = make_fx(lambda *inputs: self._eager(inputs), tracing_mode="fake")(*tensors)
         except RuntimeError as error:  # an op whose output depends on its data
             message = f"The ops from {self._name} on run eagerly, since they can't be traced: {error!s:.200}"
             warnings.warn(message, ExplorerWarning, stacklevel=2)

@@ -13,6 +13,7 @@ from explorer.plan.headline import Figure, title
 from explorer.plan.plan import Plan
 from explorer.traces.matching import other_gpu
 from explorer.traces.predicted import simulated_timeline
+from explorer.traces.reported import Reported
 from explorer.traces.rows import Row, folded_rows, frame, kind_rows, largest, node_times
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
 from explorer.units import format_bytes, format_time
@@ -81,7 +82,7 @@ class Measured:
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
-class Run(Measured):
+class Run(Measured, Reported):
     """A replay's measurements, with the plan that it ran."""
 
     plan: Plan
@@ -155,17 +156,6 @@ class Run(Measured):
         from explorer.runtime.run_file import save
 
         return save(self, path)
-
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write a report that opens with no network."""
-        from explorer.views.run_report import write_report
-
-        return write_report(self, path)
-
-    def _repr_html_(self) -> str:
-        from explorer.views.run_report import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         lines = [self.title, self.sentence, *(f"  {f.label:<33} {f.value} ({f.detail})" for f in self.figures)]

@@ -3,7 +3,6 @@
 import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
@@ -11,6 +10,7 @@ from explorer.plan.headline import title
 from explorer.traces.matching import mismatches, remarks
 from explorer.traces.predicted import simulated_timeline
 from explorer.traces.read import read_trace
+from explorer.traces.reported import Reported
 from explorer.traces.rows import Row, frame, kind_rows, largest
 from explorer.traces.timeline import Timeline
 from explorer.traces.trace import Trace
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Reported):
     """
     Attributes:
         step: The profiler's number of the step that is `measured`. None where the trace marks no steps.
@@ -62,17 +62,6 @@ class Comparison:
 
     def differences(self, count: int = 5) -> "pd.DataFrame":
         return frame(self.largest(count))
-
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write a report that opens with no network."""
-        from explorer.views.run_report import write_report
-
-        return write_report(self, path)
-
-    def _repr_html_(self) -> str:
-        from explorer.views.run_report import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         lines = [self.title, *(f"Does not match: {reason}" for reason in self.mismatches)]

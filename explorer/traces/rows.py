@@ -57,7 +57,7 @@ def node_times(timeline: Timeline, kinds: Iterable[str]) -> dict[str, float]:
 
 def folded_rows(measured: Timeline, predicted: Timeline, kinds: Sequence[str]) -> list[Row]:
     """A row for each node and kind of work, where nodes that differ only in a block's number are one."""
-    rows = []
+    rows: list[Row] = []
     for kind in kinds:
         sides = node_times(measured, [kind]), node_times(predicted, [kind])
         pattern = {name: re.sub(r"(?<![^.])\d+(?=[.:]|$)", "*", name) for side in sides for name in side}

@@ -1,16 +1,15 @@
 """A profiler trace: a timeline, with its steps and where it was recorded."""
 
 import numbers
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from explorer.errors import ExplorerError
+from explorer.traces.reported import Reported
 from explorer.traces.timeline import Timeline
 
 
 @dataclass(frozen=True, repr=False)
-class Trace(Timeline):
+class Trace(Timeline, Reported):
     """
     Attributes:
         steps: By the profiler's step number. Empty where the trace marks no steps.
@@ -42,17 +41,6 @@ class Trace(Timeline):
         raise ExplorerError(
             f"{self.name} has no step {step!r} with GPU kernels. Use one of: {', '.join(map(str, self.steps))}."
         )
-
-    def to_html(self, path: str | os.PathLike[str]) -> Path:
-        """Write a report that opens with no network."""
-        from explorer.views.run_report import write_report
-
-        return write_report(self, path)
-
-    def _repr_html_(self) -> str:
-        from explorer.views.run_report import notebook_html
-
-        return notebook_html(self)
 
     def __repr__(self) -> str:
         lines = [f"Trace {self.name}, measured on {self.device or 'a GPU that it does not name'}", super().__repr__()]
