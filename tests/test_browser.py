@@ -178,7 +178,7 @@ def test_in_jupyterlab_the_controls_solve_again_and_the_saved_notebook_keeps_the
         expect(page.frame_locator(".explorer-frame").locator(BARS).first).to_be_attached()
         expect(page.locator(".explorer-headline:visible")).to_have_count(1)  # the snapshot's is hidden
         expect(view).to_contain_text("Click a point of the curve")
-        expect(view).to_contain_text("Time against the best recipe")
+        expect(view).to_contain_text("Time vs. best recipe")
 
         part(view, "search").press_sequentially("net.0.weight")
         view.locator(".explorer-node").first.click()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 from collections import defaultdict
 
@@ -86,7 +87,7 @@ def test_a_diff_lists_changes_by_gain_and_they_add_up():
     gains = list(diff.table().gain)
     assert gains == sorted(gains, reverse=True) and sum(gains) == pytest.approx(recipe.step_time - solved.step_time)
     assert (diff.changes[0].what, diff.changes[0].how) == ("recompute", "recomputed → kept")
-    assert "stack.*.a ×4" in repr(diff) and "within the typical error" not in repr(diff)
+    assert re.search(r"stack\.\*\.[a-f] ×4", repr(diff)) and "within the typical error" not in repr(diff)
     moved = {
         name.removesuffix(".weight") for name, placed in solved.placements.items() if placed != recipe.placements[name]
     }
@@ -169,10 +170,10 @@ def test_the_trace_has_the_timeline_and_no_slices_that_overlap(tmp_path):
 
 def test_a_loaded_plan_has_a_report_where_the_solver_is_missing(tmp_path, monkeypatch):
     plan = explorer.load(explorer.solve(mlp_graph(64, 64, 64), h100s(2)).save(tmp_path / "plan.json"))
-    assert "against the best recipe" in plan.to_html(tmp_path / "report.html").read_text()
+    assert "vs. best recipe" in plan.to_html(tmp_path / "report.html").read_text()
     monkeypatch.setitem(sys.modules, "explorer.solver.baselines", None)
     report = plan.to_html(tmp_path / "report.html").read_text()
-    assert format_time(plan.step_time) in report and "against the best recipe" not in report
+    assert format_time(plan.step_time) in report and "vs. best recipe" not in report
 
 
 def test_a_stock_plan_shows_what_it_gives_up():

@@ -32,9 +32,10 @@ def sentence(plan: "Plan") -> str:
 def _over(plan: "Plan", what: str, where: Mapping[int, str]) -> str:
     """Axes of which the same is said are said together."""
     axes = defaultdict(list)
-    for axis, text in sorted(where.items(), key=lambda item: (not item[1], item[0])):
+    for axis, text in sorted(where.items(), key=lambda item: (bool(item[1]), item[0])):
         axes[text].append(plan.cluster.axis_names[axis])
-    return f"{what} " + " and ".join(f"over {listed(names)}{text}" for text, names in axes.items())
+    first, *others = (f"over {listed(names)}{text}" for text, names in axes.items())
+    return f"{what} {first}" + (f" (and {' and '.join(others)})" if others else "")
 
 
 def _parallelism(plan: "Plan", uses: list[Use]) -> list[str]:
@@ -84,7 +85,7 @@ def _storage(plan: "Plan", uses: list[Use]) -> str:
     if not (whole := graph.n_parameters):
         return "no weights"
     where = {
-        axis: "" if size > (1 - _WORTH_SAYING) * others[axis] else f" ({size / whole:.0%} of them)"
+        axis: "" if size > (1 - _WORTH_SAYING) * others[axis] else f" for {size / whole:.0%} of them"
         for axis, size in gathered.items()
         if size >= _WORTH_SAYING * whole
     }

@@ -1,7 +1,7 @@
 """The report of a plan, a frontier or a mesh comparison."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,49 +23,45 @@ SCRIPTS = ("views", "spans", "timeline", "tree", "mesh", "selected", "runtime", 
 
 
 def write_report(thing: Plan | Sweep, path: str | os.PathLike[str]) -> Path:
-    return _page(thing).write(path)
+    return _page(thing, framed=False).write(path)
 
 
 def notebook_html(thing: Plan | Sweep) -> str:
-    return _page(thing).notebook_html()
+    return _page(thing, framed=True).notebook_html()
 
 
-def _page(thing: Plan | Sweep) -> Page:
+def _page(thing: Plan | Sweep, *, framed: bool) -> Page:
     plans = [thing] if isinstance(thing, Plan) else list(thing)
     first = len(plans) - 1 if isinstance(thing, Frontier) else 0
     shown, controls, shelf = plans[first], Markup(), RecipeShelf()
-    with progress("Writing the report", len(plans) * (1 + isinstance(thing, Frontier))) as bar:
-        rows = {shown.tf32: plans}
-        if isinstance(thing, Frontier):
-            rows[not shown.tf32] = [_with_tf32_flipped(plan) for plan in plans]
-            controls = render("controls.html", meshes=(), count=len(plans))
-        elif isinstance(thing, MeshComparison):
-            controls = render("controls.html", meshes=[mesh_name(plan.cluster.mesh) for plan in plans])
-        entries: dict[bool, Data] = {}
-        details: dict[tuple[int, int], str] = {}
+    rows: dict[bool, Iterable[Plan]] = {shown.tf32: plans}
+    if isinstance(thing, Frontier):
+        rows[not shown.tf32] = map(_with_tf32_flipped, plans)
+        controls = render("controls.html", meshes=(), count=len(plans))
+    elif isinstance(thing, MeshComparison):
+        controls = render("controls.html", meshes=[mesh_name(plan.cluster.mesh) for plan in plans])
+    by_tf32: dict[bool, Data] = {}
+    with progress("Writing the report", len(plans) * len(rows)) as bar:
         for tf32, row in rows.items():
-            found = []
+            entries = []
             for plan in row:
-                # The first plan is drawn as the page loads. The others are unpacked when they are picked.
-                if plan is not shown and (key := (id(plan.program), plan.memory_budget)) not in details:
-                    details[key] = packed_json(plan_data(plan))
-                found.append(
-                    _entry(plan, shelf.rivals(plan)) | {"detail": plan_data(plan) if plan is shown else details[key]}
-                )
+                # A file draws its first plan as it loads. The others are unpacked when they are picked.
+                entries.append(_entry(plan, shelf.rivals(plan), packed=framed or plan is not shown))
                 bar.advance()
-            entries[tf32] = {"plans": found, **_tradeoffs(thing, found)}
-    head = entries[shown.tf32]["plans"][first]["html"]["headline"]
-    data = {"graph": graph_data(shown.graph), "byTf32": entries, "tf32": shown.tf32, "first": first}
+            by_tf32[tf32] = {"plans": entries, **_tradeoffs(thing, entries)}
+    head = by_tf32[shown.tf32]["plans"][first]["html"]["headline"]
+    data = {"graph": graph_data(shown.graph), "byTf32": by_tf32, "tf32": shown.tf32, "first": first}
     return Page(headline.title(shown), head, render("views.html"), (*SCRIPTS, "report"), data, controls)
 
 
-def _entry(plan: Plan, rivals: Rivals) -> Data:
+def _entry(plan: Plan, rivals: Rivals, packed: bool) -> Data:
     html = {
         "headline": headline_html(plan, rivals),
         "changes": rival_changes_html(plan, rivals),
         "inputs": inputs_html(plan),
     }
-    return {"html": html, **rivals.tradeoff(plan)}
+    detail = plan_data(plan)
+    return {"html": html, "detail": packed_json(detail) if packed else detail, **rivals.tradeoff(plan)}
 
 
 def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:

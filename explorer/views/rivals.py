@@ -32,14 +32,14 @@ class Rivals:
     def figures(self, plan: Plan, recipe: str | None = None) -> list[Figure]:
         found = []
         if baseline := self.baseline(plan.memory_budget, recipe):
-            label = f"Time against {recipe or 'the best recipe'}"
+            label = f"Time vs. {recipe or 'best recipe'}"
             if baseline.peak_memory > plan.memory_budget:
                 need = f"{recipe_name(baseline)} needs {format_bytes(baseline.peak_memory, round_up=True)}"
                 found.append(Figure(label, "does not fit" if recipe else "none fits", need))
             else:
                 found.append(_against(label, plan, baseline, recipe_name(baseline)))
         if self.free:
-            found.append(_against("Time against the free search", plan, self.free, "with Explorer's runtime"))
+            found.append(_against("Time vs. free search", plan, self.free, "with Explorer's runtime"))
         return found
 
     def tradeoff(self, plan: Plan) -> Data:

@@ -55,7 +55,7 @@ class Explorer(widgets.VBox):
         canvas = self._canvas
         super().__init__([canvas.style, self.controls, canvas.status, canvas.headline, canvas])
         self._context.show(plan, packed_json(plan_data(plan)), "")
-        self._set_range(cluster, self._options)
+        list(self._set_range(cluster, self._options))
         self.controls.show(cluster, self.memory_budget, self._options)
         canvas.say("")
         canvas.on_msg(lambda _, content, buffers: self._on_click(**content))
@@ -132,14 +132,15 @@ class Explorer(widgets.VBox):
             self._context.show(plan, detail, remark)
             self._canvas.say("" if options is self._options else "Solving…")
         yield
-        self._set_range(cluster, options)
+        yield from self._set_range(cluster, options)
 
-    def _set_range(self, cluster: Cluster, options: dict[str, Any]) -> None:
+    def _set_range(self, cluster: Cluster, options: dict[str, Any]) -> Job:
         """From the smallest plan to one that memory does not limit, or to what the GPU has if that is less."""
         if (problem := problem_of(cluster, options)) == self._ranged:
             return
         try:
             low = least_memory(self._graph, cluster, **options)
+            yield
             unlimited = solve(self._graph, cluster, **{**options, "memory_budget": 2**60}).peak_memory
         except ExplorerError:  # the status line has said why, or the time limit is too short for more than the plan
             low, unlimited = self._context.plan.peak_memory // 2, cluster.gpu.memory

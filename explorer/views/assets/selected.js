@@ -12,7 +12,7 @@ class Selected {
     const row = graph.rowOf[node];
     const tensor = this.views.tensor(node);
     const times = this.views.times([node]).map((time, i) => time && `${TIME_NAMES[i]} ${formatTime(time)}`);
-    const users = (graph.users ??= groupBy(graph.inputs.flatMap((found, user) => found.map((s) => [s, user])), ([s]) => s));
+    const users = [...graph.inputs.keys()].filter((user) => graph.inputs[user].includes(node));
     const into = plan.edges.into.get(node) ?? [];
     const outOf = plan.edges.outOf.get(node) ?? [];
     part("selected").replaceChildren(
@@ -21,6 +21,9 @@ class Selected {
         {},
         el("div", { className: "explorer-name" }, graph.names[node]),
         el("p", { className: "explorer-quiet" }, [row.op, row.dtype, row.phase, row.source].filter(Boolean).join(" · ")),
+        actions.explain
+          ? el("p", { className: "explorer-actions" }, this.buttons(row))
+          : el("p", { className: "explorer-quiet" }, "plan.explain(name) says why it is placed so."),
         el("p", {}, this.placements(tensor), `${formatShape(tensor.shape)}, and ${formatShape(tensor.local)} on one GPU`),
         meshPicture(tensor, plan),
       ),
@@ -29,10 +32,7 @@ class Selected {
         {},
         times.some(Boolean) && el("p", {}, `Predicted in a step: ${times.filter(Boolean).join(", ")}.`),
         this.edges("From", [...graph.inputs[node], ...into.map((edge) => edge.source)], into, "source"),
-        this.edges("To", [...(users.get(node) ?? []).map(([, user]) => user), ...outOf.map((e) => e.user)], outOf, "user"),
-        actions.explain
-          ? el("p", { className: "explorer-actions" }, this.buttons(row))
-          : el("p", { className: "explorer-quiet" }, `Why? plan.explain(${JSON.stringify(graph.names[node])})`),
+        this.edges("To", [...users, ...outOf.map((edge) => edge.user)], outOf, "user"),
       ),
     );
   }

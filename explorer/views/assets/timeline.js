@@ -143,8 +143,8 @@ class Timeline {
       marker: {
         color: COLOURS.mark,
         symbol: marks.map((mark) => (mark.node === node ? "triangle-down" : "triangle-down-open")),
-        size: marks.map((mark) => (mark.node === node ? 11 : 5)),
-        opacity: marks.map((mark) => (mark.node === node ? 1 : 0.5)),
+        size: marks.map((mark) => (mark.node === node ? 12 : 7)),
+        opacity: 1,
         line: { width: 0.8 },
       },
     };
