@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from explorer.hardware import Cluster
 from explorer.hardware.catalogue import CATALOGUE
 from explorer.plan.plan import Plan
-from explorer.solver.recipes import RECIPES
+from explorer.plan.recipe import RECIPES
 from explorer.solver.space import RECOMPUTE
 from explorer.solver.sweeps import meshes_of
 from explorer.units import binary_unit, parse_bytes

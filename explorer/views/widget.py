@@ -12,8 +12,9 @@ from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.diff import Diff
 from explorer.plan.plan import Plan
+from explorer.solver.arguments import default_budget
 from explorer.solver.pins import Pins, normalize_pins
-from explorer.solver.solve import check_names, default_budget, least_memory, solve
+from explorer.solver.solve import check_names, least_memory, solve
 from explorer.units import parse_bytes
 from explorer.views.call import solve_call
 from explorer.views.canvas import Canvas
