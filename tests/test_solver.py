@@ -63,7 +63,7 @@ def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
     least, most = min(peak for peak, _, _ in plans), min(loose for _, loose, _ in plans)[1]
     options = {"exhaustive": True, "recompute": "none"}
     assert least_memory(graph, cluster, **options) == least
-    for budget in (least + 64, least * 1.1, (least + most) / 2, most, 2 * most):
+    for budget in (least, least * 1.1, (least + most) / 2, most, 2 * most):
         best = min(simulated(draft, budget)[0] for peak, _, draft in plans if peak <= budget)
         assert explorer.solve(graph, cluster, memory_budget=budget, **options).step_time == pytest.approx(
             best, rel=1e-3

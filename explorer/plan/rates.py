@@ -69,6 +69,3 @@ def _model_flops(graph: Graph) -> dict[str, float]:
             if work.flops:
                 flops[work.dtype] = flops.get(work.dtype, 0.0) + times * work.flops
     return flops
-
-
-_tokens = tokens_in

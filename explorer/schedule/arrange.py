@@ -6,7 +6,7 @@ from explorer.schedule.buckets import with_buckets
 from explorer.schedule.draft import Draft, Section, finish
 from explorer.schedule.overlap import overlap
 from explorer.schedule.program import Program, Store
-from explorer.schedule.track import Track
+from explorer.schedule.track import MARGIN, Track, link_time, links_of
 
 
 def arrange(draft: Draft, budget: float) -> Program:
@@ -21,25 +21,38 @@ def ordered(track: Track) -> Track:
 
     The overlap pass keeps the order, so a gather that came after them could start no sooner than they do.
     """
-    window = track.draft.window
-    others: dict[int, int] = {}  # the first position in each window at which something else communicates
-    current, barriers = 0, set(track.barriers)
+    window, clock = track.draft.window, track.clock
+    load: dict[int, float] = defaultdict(float)  # the background's time while each window is due to compute next
+    for convert in track.collectives.values():
+        if track.is_gather(convert) or track.is_reduction(convert):
+            load[window[convert.target] + 2 * track.is_reduction(convert)] += (1 + MARGIN) * link_time(convert)
+    others: dict[int, list[int]] = defaultdict(list)  # the positions in each window at which the rest communicate
     instead: dict[int, Section] = {}
     ahead: dict[int, Section] = defaultdict(list)
-    previous = 0
-    for position in sorted([*track.collectives, *barriers]):
-        convert = track.collectives.get(position)
-        current = window[convert.target] if convert else current
-        if convert is None or not track.is_gather(convert):
-            others.setdefault(current, position)
-        elif (gap := others.get(current - 1, others.get(current))) is not None:
-            gap = track.start_early(position, max(gap, previous, track.section(position).start), in_flight=False)
-            while gap < position and type(track.items[gap]) is Store:  # stores stay with their conversion
-                gap += 1
-            previous, instead[position] = gap, []
-            ahead[gap].append(convert)
-        else:
+    current = previous = 0
+    for position in sorted([*track.collectives, *track.barriers]):
+        gather = track.collectives.get(position)
+        current = window[gather.target] if gather else current
+        if gather is None or not track.is_gather(gather):
+            others[current].append(position)
+            continue
+        earlier = others[current - 1] + others[current]
+        # It would share a link with one that blocks, so it stays behind that if it still has the time.
+        for index in reversed(range(len(earlier))):
+            if clock[position] - clock[earlier[index] + 1] >= load[current]:
+                other = track.items[earlier[index]]
+                if links_of(other) & links_of(gather) and clock[earlier[index] + 1] > clock[earlier[index]]:
+                    earlier = earlier[index + 1 :]
+                    break
+        if not earlier:
             previous = position + 1
+            continue
+        gap = max(earlier[0], previous, track.section(position).start)
+        gap = track.start_early(position, gap, in_flight=False)
+        while gap < position and type(track.items[gap]) is Store:  # stores stay with their conversion
+            gap += 1
+        previous, instead[position] = gap, []
+        ahead[gap].append(gather)
     if not ahead:
         return track
     for gap, converts in ahead.items():

@@ -22,9 +22,7 @@ from explorer.schedule.program import (
     Store,
     Wait,
 )
-from explorer.schedule.track import Track
-
-_MARGIN = 0.5  # of a collective's time, for links that are shared and for predictions that are off
+from explorer.schedule.track import MARGIN, Track, link_time, links_of, time_of
 
 
 @dataclass(slots=True)
@@ -58,10 +56,7 @@ class _Pass:
                 if buffer in owners:
                     self.readers[owners[buffer]].append(position)
         self.moves = {position: self._move(position, convert) for position, convert in track.collectives.items()}
-        # The compute stream's time at each gap, if weights and gradients never keep it waiting.
-        hidden = {position for position, move in self.moves.items() if move.stream == WEIGHT_STREAM}
-        times = (0.0 if p in hidden else _time(item) for p, item in enumerate(track.items))
-        self.clock = list(itertools.accumulate(times, initial=0.0))
+        self.clock = track.clock
         self._raise()
         self._sink()
 
@@ -70,7 +65,7 @@ class _Pass:
         stream = WEIGHT_STREAM if track.is_gather(convert) or track.is_reduction(convert) else ACTIVATION_STREAM
         after = track.stores_after(position).stop
         users = [p for part in convert.parts for p in self.readers[part.target] if p >= after]
-        time = sum(task.time for task in convert.tasks if task.link)
+        time = link_time(convert)
         return _Move(position, convert, stream, time, position, after, min([track.section(position).stop, *users]))
 
     def _ready(self, move: _Move) -> int:
@@ -92,11 +87,18 @@ class _Pass:
         # From the last to the first: when each must start, if it and those after it on its stream are to end in time.
         latest = dict.fromkeys((WEIGHT_STREAM, ACTIVATION_STREAM), math.inf)
         wanted, following = [0] * len(moves), len(track.items)
+        clashes: dict[str, int] = {}  # where the next activation takes each link
         for index, move in reversed(list(enumerate(moves))):
-            deadline = clock[move.needed] - (_time(move.convert) if move.stream == ACTIVATION_STREAM else 0)
+            deadline = clock[move.needed] - (time_of(move.convert) if move.stream == ACTIVATION_STREAM else 0)
             latest[move.stream] = start = min(deadline, latest[move.stream]) - move.time
-            wanted[index] = min(bisect_right(clock, start - _MARGIN * move.time) - 1, move.position)
+            wanted[index] = min(bisect_right(clock, start - MARGIN * move.time) - 1, move.position)
+            if move.stream == WEIGHT_STREAM:  # better still, it ends before an activation needs its link
+                clash = min(clashes.get(link, move.needed) for link in links_of(move.convert))
+                if clash < move.needed and track.is_gather(move.convert):
+                    following = min(following, bisect_right(clock, min(start, clock[clash] - move.time)) - 1)
             move.start = following = max(floors[index], min(wanted[index], following))
+            if move.stream == ACTIVATION_STREAM:
+                clashes |= dict.fromkeys(links_of(move.convert), move.start)
             # What can't start in time holds up the compute, and those before it gain nothing by starting sooner.
             latest[move.stream] = max(start, clock[floors[index]])
         previous = 0
@@ -112,8 +114,8 @@ class _Pass:
         for move in self.moves.values():
             needed = min([move.needed, *self._dependent_starts(move)])
             end = max(clock[move.start], busy_until[move.stream]) + move.time
-            own = _time(move.convert) if move.stream == ACTIVATION_STREAM else 0
-            wanted = bisect_left(clock, end + own + _MARGIN * move.time)
+            own = time_of(move.convert) if move.stream == ACTIVATION_STREAM else 0
+            wanted = bisect_left(clock, end + own + MARGIN * move.time)
             asked = needed if track.is_free_to_wait(move.position) else min(wanted, needed)
             if asked > move.wait:
                 move.wait = max(move.wait, track.end_late(move.position, asked))
@@ -155,11 +157,6 @@ class _Pass:
                     section.append(track.items[position])
                 section += waits.get(position + 1, ())
         return replace(track.draft, forward=sections[0], backward=sections[1])
-
-
-def _time(item: Instruction) -> float:
-    tasks = getattr(item, "tasks", ())
-    return tasks[0].time if len(tasks) == 1 else sum(task.time for task in tasks)
 
 
 def _reads(item: Instruction) -> tuple[int, ...]:

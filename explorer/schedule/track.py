@@ -1,13 +1,30 @@
 """A draft's instructions in one row, with the memory at each, for the passes that move collectives along it."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from explorer.graph import ops
 from explorer.schedule.draft import Draft, Section, last_uses, views_in
-from explorer.schedule.program import Compute, Convert, Store
+from explorer.schedule.program import Compute, Convert, Instruction, Store
+
+MARGIN = 0.5  # of a collective's time, left for links that are shared and for predictions that are off
+
+
+def time_of(item: Instruction) -> float:
+    tasks = getattr(item, "tasks", ())
+    return tasks[0].time if len(tasks) == 1 else sum(task.time for task in tasks)
+
+
+def link_time(item: Compute | Convert) -> float:
+    return sum(task.time for task in item.tasks if task.link)
+
+
+def links_of(item: Instruction) -> set[str]:
+    return {task.link for task in getattr(item, "tasks", ()) if task.link}
 
 
 class Track:
@@ -53,6 +70,13 @@ class Track:
     @property
     def peak(self) -> int:
         return int(self.memory.max(initial=0))
+
+    @cached_property
+    def clock(self) -> list[float]:
+        """The compute stream's time at each gap, if weights and gradients never keep it waiting."""
+        hidden = {p for p, convert in self.collectives.items() if self.is_gather(convert) or self.is_reduction(convert)}
+        times = (0.0 if position in hidden else time_of(item) for position, item in enumerate(self.items))
+        return list(itertools.accumulate(times, initial=0.0))
 
     def section(self, position: int) -> range:
         """Nothing moves between the forward and the backward."""

@@ -12,7 +12,7 @@ from explorer.hardware import Cluster
 from explorer.hardware.catalogue import find_gpu
 from explorer.plan.offers import ClusterComparison, Offer
 from explorer.plan.plan import Plan
-from explorer.plan.rates import _tokens
+from explorer.plan.rates import tokens_in
 from explorer.progress import progress
 from explorer.solver.solve import check_names, estimate, solve
 from explorer.solver.sweeps import meshes_of
@@ -59,7 +59,7 @@ def compare_clusters(
     def graph_at(batch: int) -> Graph:
         if not isinstance(graph := capture_at(batch_size=batch), Graph):
             raise ExplorerError(f"capture_at returned a {type(graph).__name__}. Return what capture() returns.")
-        if tokens and not _tokens(graph):
+        if tokens and not tokens_in(graph):
             raise ExplorerError("this model looks up no tokens in an embedding. Pass samples= in place of tokens=.")
         return graph
 

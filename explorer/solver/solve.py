@@ -112,7 +112,7 @@ def estimate(graph: Graph, cluster: Cluster, **options: Any) -> float:
     settings, request = checked(graph, cluster, check_names(options))
     with _solving, no_collection():
         if not request.recipe and request.target == "explorer":
-            return search_for(graph, cluster, settings, request).bound(request.memory_budget)
+            return search_for(graph, cluster, settings, request).milp.bound(request.memory_budget)
         found = _best(graph, cluster, settings, request, math.inf)[1]
     return found.time if found.peak <= request.memory_budget else math.inf
 

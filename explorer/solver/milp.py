@@ -1,0 +1,127 @@
+"""Minimizing the MILP for one objective under one limit on memory."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from explorer.solver.formulation import Formulation
+from explorer.solver.found import OutOfTime
+from explorer.solver.highs import Answer, Highs
+from explorer.solver.lazy_rows import LazyRows
+from explorer.solver.ledger import Memory
+from explorer.solver.linear import Expr
+
+_TINY = 1000  # variables in a problem that is solved to the end
+_GAP, _TINY_GAP = 5e-3, 1e-6
+# Effort is counted in branch-and-bound nodes and not in seconds, so that the same inputs give the same plan anywhere.
+_NODES = ((1000, 1000), (2000, 150), (4000, 40), (8000, 5))  # by the most variables that are still in play
+_NEARBY_NODES = 200
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`objective` is the MILP's own figure for the step time, and `bound` the least that it could be."""
+
+    solution: np.ndarray
+    objective: float
+    bound: float
+    is_limited: bool  # by memory
+
+    @property
+    def gap(self) -> float:
+        return min(max(1 - self.bound / self.objective, 0.0), 1.0) if self.objective else 0.0
+
+
+class Milp:
+    """`lean` picks the memory of a program whose collectives all block, with no room left to prefetch."""
+
+    def __init__(self, problem: Formulation, exhaustive: bool) -> None:
+        self.problem, self._highs, self._exhaustive = problem, Highs(problem.model), exhaustive
+        self.is_tiny = len(problem.model.upper) <= _TINY
+        self.gap = _TINY_GAP if self.is_tiny else 1e-3 if exhaustive else _GAP
+        self._smallest: dict[bool, Choice] = {}
+        self._free: Choice | None = None
+
+    def bound(self, budget: float) -> float:
+        """The LP's step time within the budget."""
+        problem = self.problem
+        rows = LazyRows(problem, self._highs, problem.time + problem.ties, problem.lean_memory, budget, math.inf)
+        solution = rows.solve(relaxed=True).solution
+        return math.inf if solution is None else float(problem.time.at(solution) * problem.seconds)
+
+    def unlimited(self, deadline: float) -> Choice | None:
+        """The fastest choice with no limit on memory."""
+        choice = self._free or self.minimize(self.problem.time, False, math.inf, deadline)
+        self._free = choice if time.monotonic() < deadline else self._free
+        return choice
+
+    def least(self, lean: bool, deadline: float) -> Choice:
+        objective = self.problem.peak + 1e-2 * self.gap * self.problem.time
+        if (found := self._smallest.get(lean) or self.minimize(objective, lean, None, deadline)) is None:
+            raise OutOfTime
+        if time.monotonic() < deadline:
+            self._smallest[lean] = found
+        return found
+
+    def has_proven(self, smallest: Choice) -> bool:
+        """Whether the search for it ran to its end."""
+        return smallest is self._smallest.get(True)
+
+    def minimize(
+        self,
+        objective: Expr,
+        lean: bool,
+        limit: float | None,
+        deadline: float,
+        to_beat: float = math.inf,
+        thorough: bool = True,
+    ) -> Choice | None:
+        """The LP first, which is often integral. Then the MILP over only the options that the LP uses, and last,
+        if that leaves a gap and it is to be `thorough`, over all that the LP's prices do not rule out."""
+        rows = LazyRows(self.problem, self._highs, objective + self.problem.ties, self._memory(lean), limit, deadline)
+        relaxed = rows.solve(relaxed=True)
+        if relaxed.solution is None or relaxed.bound * self.problem.seconds >= to_beat:
+            return None
+
+        def choice(solution: np.ndarray, bound: float) -> Choice:
+            figures = objective.at(solution), bound - self.problem.ties.at(solution)
+            value, least = (float(figure * self.problem.seconds) for figure in figures)
+            return Choice(solution, value, least, rows.is_limited)
+
+        if self._highs.is_integral(relaxed.solution):
+            return choice(relaxed.solution, relaxed.bound)
+
+        def near(*solutions: np.ndarray) -> Answer:
+            unused = self.problem.unused_options(sum(solutions, np.zeros(1)))
+            return rows.solve(zero=unused, mip_rel_gap=self.gap, mip_max_nodes=_NEARBY_NODES)
+
+        best, bound = near(relaxed.solution), relaxed.bound
+        if best.solution is None and not thorough:
+            return None
+        if best.solution is None and limit is not None:
+            # Close to the least memory, plans are hard to come by. The smallest is one, and leads to others.
+            smallest = self.least(lean, deadline)
+            if self.peak(smallest, lean) > limit + 0.5:
+                return None
+            start = Answer(smallest.solution, float(rows.costs @ smallest.solution), bound)
+            best = min(near(relaxed.solution, smallest.solution), start, key=lambda answer: answer.value)
+        if best.solution is None:
+            best = rows.solve(mip_rel_gap=self.gap)
+            bound = max(bound, best.bound)
+        elif thorough and (goal := best.value * (1 - self.gap)) > bound:
+            assert relaxed.prices is not None
+            ruled_out = self._highs.binary & (relaxed.bound + relaxed.prices > goal)
+            size = int((~ruled_out).sum())
+            if nodes := 2**31 - 1 if self._exhaustive else next((n for most, n in _NODES if size <= most), 0):
+                whole = rows.solve(zero=ruled_out, mip_rel_gap=self.gap, objective_bound=goal, mip_max_nodes=nodes)
+                best = min(best, whole, key=lambda answer: answer.value)
+                bound = max(bound, min(whole.bound, goal))
+        return None if best.solution is None else choice(best.solution, bound)
+
+    def _memory(self, lean: bool) -> Memory:
+        return self.problem.lean_memory if lean else self.problem.memory
+
+    def peak(self, choice: Choice, lean: bool) -> float:
+        return float(self._memory(lean).profile(choice.solution).max())
