@@ -164,6 +164,7 @@ def autograd_as_usual(plan):
     share = x.chunk(model.data_size)[model.data_rank]
     assert model.data_size == 4 and torch.equal(model.shard_batch(x, y=y)[0][0], share)
     assert_same_step(model, reference, lambda m: call(m, x, y) + call(m, -x[:5], y=y[:5], scale=0.5))
+    assert_same_step(model, reference, lambda m: call(m, x, y) + sum(p.square().sum() for p in m.parameters()))
     before = model.net[0].weight.grad.clone()
     ours, theirs = (torch.autograd.grad(call(m, x, y), m.net[0].weight)[0] for m in (model, reference))
     assert_close(ours, theirs)

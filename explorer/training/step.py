@@ -99,6 +99,8 @@ class Step:
                     shape = shape_of(self.ranks.box(layout, node.shape))
                     grad = torch.zeros(shape, dtype=torch_dtype(start.dtype), device=self.ranks.device)
                 else:
+                    if isinstance(grad, DTensor):  # a penalty on the weights was added to the loss
+                        grad = grad.full_tensor()[self.ranks.box(self.layouts[node.name], node.shape)]
                     grad = self.ranks.convert(grad, self.layouts[node.name], layout, node.shape)
                 slots[self.plan.program.sources[start.id]] = grad
             elif grad is not None:
