@@ -84,6 +84,16 @@ def test_a_larger_op_is_never_cheaper(gpu):
         assert times == sorted(times)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_in_a_step_smaller_micro_batches_are_no_faster(dtype):
+    def compute_time(rows, grad_accum):
+        graph = mlp_graph(rows, 4096, 4096, 4096, compute_dtype=dtype)
+        nodes = explorer.solve(graph, h100s(1), recipe="ddp").nodes()
+        return grad_accum * nodes.time[nodes.op == "explorer.matmul"].sum()
+
+    assert compute_time(2**15, 1) <= compute_time(2**11, 16)
+
+
 def test_one_row_past_a_full_wave_of_tiles_costs_much_more_than_a_row():
     a100 = explorer.Cluster("a100", {"x": 1})  # 108 SMs, each with one tile of 256 by 128
     assert a100.matmul_time(9 * 256 + 1, 12 * 128, 8192, "bf16") > 1.1 * a100.matmul_time(

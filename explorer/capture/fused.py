@@ -14,6 +14,7 @@ from torch.autograd import Function
 
 from explorer.capture.recorder import Recorder
 from explorer.graph import ops
+from explorer.graph.bands import band_of
 from explorer.graph.dtypes import dtype_name
 
 _LETTERS = string.ascii_lowercase[:10]  # for batch dims; m, n and k come later
@@ -164,6 +165,8 @@ def scaled_dot_product_attention(
         torch.broadcast_shapes(mask.shape, (*q.shape[:3], k.shape[2]))
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
     options = {"dropout_p": float(dropout_p), "is_causal": is_causal, "scale": scale}
+    if mask is not None and not (dropout_p or is_causal) and mask.shape[2:] == (q.shape[2], k.shape[2]):
+        options |= {"band": band} if (band := band_of(recorder.read(mask), recorder.builder.producer)) else {}
     out = _Attention.apply(recorder, options, q, k, v, mask)
     return out.squeeze(1) if rank == 3 else out
 

@@ -22,7 +22,7 @@ _IN_PLACE = ("adamw", "adam", "sgd")
 
 def kernel_time(gpu: GPU, work: Work, tf32: bool) -> float:
     if work.kind == "matmul" and work.dims:
-        return matmul_time(gpu, work.dims, work.dtype, tf32, gpu.kernels.sustained)
+        return matmul_time(gpu, work.dims, work.dtype, tf32, True)
     time = body_time(gpu, work, tf32)
     if corrections := dict(gpu.corrections):
         time *= corrections.get(correction_key(work, tf32), 1.0 if work.flops else corrections.get("add", 1.0))
@@ -59,7 +59,7 @@ def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
 
 
 @lru_cache(maxsize=2**16)
-def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, pace: float = 1.0) -> float:
+def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, in_step: bool = False) -> float:
     """The best of the kernels that a library chooses from. None is faster for a larger shape, so the best is not.
 
     `dims` is the batch, m, n and k. A kernel cuts the result into tiles, which the SMs work through in waves. With
@@ -71,7 +71,9 @@ def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, pace: f
     memory = batch * (m * k + k * n + c.write_cost * m * n) * size / (gpu.memory_bandwidth * c.memory_efficiency)
     # The constants are for the fastest type. A slower one leaves more time for its loads.
     hunger = min(1, peak * size / (2 * max(gpu.peak_flops("float16", False), gpu.peak_flops("bfloat16", False))))
-    clock = pace * c.clock / (1 + c.throttle * flops / (flops + peak * c.throttle_after))
+    # Timed alone, a short kernel ends before the clock falls. In a step it has fallen for all of them.
+    burst = 0 if in_step and not gpu.synchronous else hunger / (1 + flops / (peak * c.throttle_after))
+    clock = c.clock * (c.sustained if in_step else 1) / (1 + c.throttle * (1 - burst))
     rate = peak * clock * c.efficiency / gpu.sms
     best = _roofline(flops / (_THIN_PLAIN * min(peak, 1e12 * gpu.fp32_tflops) + _THIN_FAST * peak), memory)
     for rows, columns in _TILES:

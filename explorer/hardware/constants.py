@@ -15,7 +15,7 @@ class Kernels:
     launch: float = 3e-6
     clock: float = 1.0  # the share of the peak FLOP/s that a limit on power leaves
     # Matmuls.
-    sustained: float = 0.85  # their rate in a training step, over that of one that is timed alone
+    sustained: float = 0.9  # their rate in a training step, over that of a long one that is timed alone
     efficiency: float = 0.85  # of the largest tile
     memory_efficiency: float = 0.8
     write_cost: float = 1.0  # of a byte of the result, beside a byte that is read

@@ -107,9 +107,3 @@ class GPU:
 def precision(dtype: str, tf32: bool) -> str:
     """The name under which a dtype's measurements are kept."""
     return "tf32" if tf32 and dtype == "float32" else dtype
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("CATALOGUE", "find_gpu"):
-        raise AttributeError(name)
-    return getattr(__import__("explorer.hardware.catalogue", fromlist=[name]), name)

@@ -16,9 +16,9 @@ _NOT_SHARED = (*_PER_FAMILY, "switch_efficiency", "compute_slowdown")
 _STEP_START = {
     "all:stream_efficiency": 0.85,
     f"like {A100}:attention_efficiency": 0.6,
-    f"like {A100}:sustained": 0.85,
-    f"like {H100}:sustained": 0.85,
-    "MI300X:sustained": 0.85,
+    f"like {A100}:sustained": 0.9,
+    f"like {H100}:sustained": 0.9,
+    "MI300X:sustained": 0.9,
     f"{CAPPED_H100}:clock": 0.8,
     "H100-96GB-HBM2e:clock": 0.9,
 }
