@@ -1,4 +1,4 @@
-"""Small models for the source that `to_torch` writes. Ranks that can't import explorer import this."""
+"""Small models for the source that `to_torch` writes. Ranks that can't import explorer unpickle them."""
 
 import torch
 import torch.nn.functional as F

@@ -11,7 +11,6 @@ sys.modules["explorer"] = None
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from stock_models import build  # noqa: E402
 from torch.distributed._functional_collectives import AsyncCollectiveTensor  # noqa: E402
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
@@ -60,12 +59,8 @@ def loss_of(model, batch):
 
 
 def run(case):
-    model, batch = build(case["model"], **case["changes"])
-    expected = loss_of(model, batch)
-    expected.backward()
-    wanted = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-
-    model, _ = build(case["model"], **case["changes"])
+    model, batch = case["model"], case["batch"]
+    expected, wanted, _ = case["one_device"]
     source = {"parallelize": by_hand, "DATA_AXES": tuple(case["mesh"])}
     exec(case["source"], source)
     mesh = init_device_mesh("cpu", tuple(case["mesh"].values()), mesh_dim_names=tuple(case["mesh"]))
@@ -99,7 +94,7 @@ def run(case):
         for name, grad in grads.items()
     ]
     dist.all_reduce(loss := loss.detach().float().clone())
-    samples = math.prod(mesh[axis].size() for axis in source["DATA_AXES"]) if case["model"] == "odd" else 1
+    samples = math.prod(mesh[axis].size() for axis in source["DATA_AXES"]) if case["sums"] else 1
     errors.append((loss * samples / dist.get_world_size() / expected - 1).abs())
     dist.all_reduce(error := torch.stack(errors).max().detach(), dist.ReduceOp.MAX)
     return {"error": error.item(), "collectives": traffic.collectives, "peak": peak}
@@ -109,7 +104,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     dist.init_process_group("gloo")
     results = {}
-    for name, case in json.loads((folder / "cases.json").read_text()).items():
+    for name, case in torch.load(folder / "cases", weights_only=False).items():
         results[name] = run(case)
         if dist.get_rank() == 0:
             (folder / "results.json").write_text(json.dumps(results))

@@ -1,6 +1,7 @@
 """What `to_torch` writes, run under torchrun on four CPU ranks that can't import explorer."""
 
 import ast
+import copy
 import json
 import os
 import subprocess
@@ -9,43 +10,52 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 import explorer
 from explorer import Recipe
-from tests.helpers import TOLERANCE, h100s, least_memory, mlp_graph
+from tests.architectures import CORE, small_call
+from tests.helpers import TOLERANCE, h100s, least_memory, mlp_graph, one_device
 from tests.stock_models import NASTY, build
 
 # The plan reduces the loss over all ranks, and gathers a split softmax's statistics where torch all-reduces them.
 SMALL = 2048
 
 
-def case(model, mesh=None, changes=None, dtype=None, by_hand=False, tight=False, **options):
-    module, batch = build(model, **changes or {})
-    graph = explorer.capture(module, (), batch, compute_dtype=dtype)
+def case(name, mesh=None, changes=None, dtype=None, by_hand=False, tight=False, **options):
+    model, batch = build(name, **changes or {}) if isinstance(name, str) else name
+    graph = explorer.capture(model, (), batch, compute_dtype=dtype)
     cluster = explorer.Cluster("h100", mesh or {"dp": 2, "tp": 2})
     if tight:
         options |= {"target": "fsdp2", "memory_budget": 1.1 * least_memory(graph, cluster, target="fsdp2")}
     plan = explorer.solve(graph, cluster, **options)
-    source = "" if by_hand else plan.to_torch()
-    return plan, {"model": model, "changes": changes or {}, "mesh": dict(cluster.mesh), "source": source}
+    job = {"model": model, "batch": batch, "one_device": one_device(model, (), batch), "sums": name == "odd"}
+    return plan, job | {"mesh": dict(cluster.mesh), "source": "" if by_hand else plan.to_torch()}
 
 
-def check(cases, folder):
-    (folder / "cases.json").write_text(json.dumps({name: job for name, (_, job) in cases.items()}))
+def on_torchrun(cases, folder):
+    torch.save({name: copy.deepcopy(job) for name, (_, job) in cases.items()}, folder / "cases")
+    (ranks,) = {plan.cluster.n_gpus for plan, _ in cases.values()}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launcher, "--nproc-per-node=4", str(Path(__file__).with_name("stock_ranks.py")), str(folder)],
+        [*launcher, f"--nproc-per-node={ranks}", "-m", "tests.stock_ranks", str(folder)],
+        cwd=Path(__file__).parents[1],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    results = json.loads((folder / "results.json").read_text())
-    for name, (plan, _) in cases.items():
+    return json.loads((folder / "results.json").read_text())
+
+
+def check(cases, folder):
+    results = on_torchrun(cases, folder)
+    for name, (plan, job) in cases.items():
         result, table = results[name], plan.collectives()
         print(f"{name}: error {result['error']:.1e}, predicted peak / measured {plan.peak_memory / result['peak']:.3f}")
         assert result["error"] <= (0.05 if "bf16" in name else TOLERANCE), name
-        assert plan.peak_memory == pytest.approx(result["peak"], rel=0.1), name
+        # Autograd copies the gradient of a view that was changed in place, and the graph has no such copies.
+        assert plan.peak_memory == pytest.approx(result["peak"], rel=0.2 if job["sums"] else 0.1), name
         planned, seen = (
             Counter((kind, size) for kind, size in pairs if size > SMALL)
             for pairs in (zip(table.kind, table.bytes, strict=True), result["collectives"])
@@ -87,11 +97,20 @@ def test_other_recipes_and_settings(tmp_path):
         "tensor alone": case("llama", {"tp": 4}, recipe="fsdp+tp"),
         "selective": case("llama", recipe="fsdp+tp", recompute="selective"),
         "tied and uneven": case("llama", changes={"tie_word_embeddings": True, "vocab_size": 510}, recipe="fsdp+tp"),
+        "large vocabulary": case("llama", changes={"vocab_size": 8000}, recipe="fsdp+tp"),
         "eager attention": case("llama", changes={"attn_implementation": "eager"}, recipe="fsdp+tp"),
         "bf16": case("llama", dtype="bf16", recipe="fsdp", reduce_dtype="fp32"),
         "bf16 replicas": case("llama", dtype="bf16", recipe="ddp"),
     }
     check(cases, tmp_path)
+
+
+@pytest.mark.sweep
+def test_architectures_match_one_device(tmp_path):
+    # SyncBatchNorm needs GPUs.
+    calls = {name: small_call(name, padded=True)[::2] for name in CORE if name != "resnet"}
+    cases = {name: case(call, recipe="fsdp+tp", recompute="full") for name, call in calls.items()}
+    assert {name: r["error"] for name, r in on_torchrun(cases, tmp_path).items() if not r["error"] <= TOLERANCE} == {}
 
 
 def test_repeated_blocks_are_loops_and_only_torch_is_imported():

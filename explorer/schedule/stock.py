@@ -5,14 +5,14 @@ the unit. It reduces the unit's gradients in one collective, and waits for that 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from explorer.graph import Graph
 from explorer.schedule.draft import Draft, Section, finish
 from explorer.schedule.program import WEIGHT_STREAM, Compute, Convert, Program, Store
-from explorer.schedule.units import Axes, Rewriter, Unit
+from explorer.schedule.units import Habits, Rewriter, Unit
 from explorer.schedule.windows import Window
 
 _REPLICA_STREAM = 3  # hybrid sharding's all-reduce has its own process group, so gathers do not queue behind it
@@ -23,23 +23,17 @@ def stock_program(
     draft: Draft,
     windows: Sequence[Window],
     units: Sequence[Unit],
-    axes: Axes,
-    cached: Mapping[int, Sequence[int]],
-    is_ddp: bool,
+    habits: Habits,
 ) -> Program:
-    """
-    Args:
-        units: In the order in which they are entered, so the root is first.
-        cached: By segment, the nodes whose results a selective checkpoint keeps, whether they are needed or not.
-    """
-    rewriter, graph = Rewriter(draft, units, axes), draft.pricer.graph
-    rewriter.copies_weights = bool(axes.data) and not is_ddp
+    """`units` are in the order in which they are entered, so the root is first."""
+    rewriter, graph = Rewriter(draft, units, habits), draft.pricer.graph
+    is_ddp = habits.is_ddp
     segments = [window for window in windows if not window.backward][1:]
     mirrors = sorted((window for window in windows if window.mirror), key=lambda window: window.mirror or 0)
     order = _forward(rewriter, _by_segment(graph, draft.forward, segments), units)
     forward, rewriter.section = rewriter.section, []
     parts = _by_segment(graph, draft.backward, mirrors)
-    for segment, nodes in cached.items():
+    for segment, nodes in habits.cached.items():
         rewriter.hold(buffer for node in nodes for buffer in rewriter.results[node])
         parts[segment].insert(0, rewriter.section.pop())
     if parts:

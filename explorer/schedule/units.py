@@ -30,27 +30,34 @@ class Unit:
     weights: list[tuple[Node, Layout]] = field(default_factory=list)
 
 
-class Axes(NamedTuple):
-    """`detours` has, for a node, an input that is whole and that DTensor still cuts to this layout and joins again."""
+class Habits(NamedTuple):
+    """What stock PyTorch does beyond what the strategies call for.
 
-    data: tuple[int, ...]
-    tensor: int | None
+    Attributes:
+        cached: By segment, the nodes whose results a selective checkpoint keeps, whether they are needed or not.
+        detours: For a node, an input that is whole, and that DTensor still cuts to this layout and joins again.
+        lingering: For a node, another whose result stays until it has run, in place of a temporary of torch's.
+    """
+
+    data_axes: tuple[int, ...]
+    tensor_axis: int | None
+    is_ddp: bool
+    cached: Mapping[int, Sequence[int]]
     detours: Mapping[int, tuple[int, Layout]]
+    lingering: Mapping[int, int]
 
 
 class Rewriter:
     """Copies a draft's instructions to `section`, less the conversions of weights and their gradients.
 
     Attributes:
-        copies_weights: Whether a weight that needs no gather and no cast is still copied, as FSDP2 does.
         unreduced: By weight, its gradient's sink and the buffer that has this rank's term of it.
     """
 
-    def __init__(self, draft: Draft, units: Sequence[Unit], axes: Axes) -> None:
+    def __init__(self, draft: Draft, units: Sequence[Unit], habits: Habits) -> None:
         self.draft = replace(draft, buffers=list(draft.buffers))
         self.buffers, self.pricer, self.graph = self.draft.buffers, draft.pricer, draft.pricer.graph
-        self.data_axes, self.tensor_axis, self._detours = axes
-        self.copies_weights = False
+        self.habits, self.data_axes, self.tensor_axis = habits, habits.data_axes, habits.tensor_axis
         self.section: Section = []
         self.unreduced: dict[int, tuple[Node, int]] = {}
         self.results: dict[int, tuple[int, ...]] = {}  # of each node, in the forward
@@ -66,7 +73,7 @@ class Rewriter:
             if type(item) is Compute:
                 if not origins.keys().isdisjoint(item.inputs):
                     item = replace(item, inputs=tuple(self._instead(item.node, buffer) for buffer in item.inputs))
-                if item.node in self._detours:
+                if item.node in self.habits.detours:
                     item = self._detoured(item)
                 self.results.setdefault(item.node, item.outputs)
             elif type(item) is Convert and (item.source in self._gathered or self._target(item.node) is not None):
@@ -85,9 +92,11 @@ class Rewriter:
                     continue
                 item = replace(item, buffer=self._instead(item.node, item.buffer))
             self.section.append(item)
+            if type(item) is Compute and item.node in self.habits.lingering:
+                self.hold(self.results[self.habits.lingering[item.node]])
 
     def _detoured(self, item: Compute) -> Compute:
-        index, layout = self._detours[item.node]
+        index, layout = self.habits.detours[item.node]
         if (whole := item.inputs[index]) not in self._made:
             self._made[whole] = self._now(item.node, self._now(item.node, whole, layout), self.buffers[whole].layout)
         return replace(item, inputs=(*item.inputs[:index], self._made[whole], *item.inputs[index + 1 :]))
@@ -146,11 +155,12 @@ class Rewriter:
     def gather(self, unit: Unit, stream: int) -> Section:
         """Start to gather the unit's weights. Returns what ends that. With nothing to gather they are copied."""
         converts = []
+        axes = self.data_axes or (() if self.tensor_axis is None else (self.tensor_axis,))
         for node, layout in unit.weights:
             source = self.draft.sources[node.id]
             how = self.pricer.use(node.outputs[0], self.buffers[source].layout, layout)
-            if how is None and self.copies_weights and node.shape:
-                nbytes, step = self.buffers[source].nbytes, Step("slice", self.data_axes, layout, layout)
+            if how is None and axes and node.shape and not self.habits.is_ddp:
+                nbytes, step = self.buffers[source].nbytes, Step("slice", axes, layout, layout)
                 how = Conversion((step,), node.dtype, node.dtype, False, (self.pricer.copy(2 * nbytes),), nbytes, 0)
             if how:
                 converts.append(self._convert(node.id, source, layout, how, "buffers"))

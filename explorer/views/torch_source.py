@@ -85,7 +85,8 @@ def _header(plan: Plan, layout: StockLayout) -> Lines:
 
 
 def _uses_fsdp(plan: Plan, layout: StockLayout) -> bool:
-    return not layout.is_ddp and bool(layout.data_axes or compute_dtype_of(plan.graph))
+    """Even with one rank to shard over, it casts, and makes every weight a DTensor as optimizers need."""
+    return not layout.is_ddp and bool(layout.data_axes or layout.tensor_parallel or compute_dtype_of(plan.graph))
 
 
 def _meshes(plan: Plan, layout: StockLayout) -> Lines:

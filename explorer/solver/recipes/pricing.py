@@ -8,7 +8,7 @@ from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer
 from explorer.schedule.simulator import simulate
 from explorer.schedule.stock import stock_program
-from explorer.schedule.units import Axes, Unit
+from explorer.schedule.units import Habits, Unit
 from explorer.schedule.windows import windows_of
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.strategy import Strategy
@@ -59,8 +59,11 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
     for name, parameter in graph.parameters.items():
         node = graph.nodes[parameter.node]
         units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, pricer.mesh)))
-    axes = Axes(layout.data_axes, layout.tensor_axis, _detours(layout, strategies, pricer.mesh))
-    program = stock_program(draft, windows, list(units.values()), axes, cached, layout.is_ddp)
+    detours = _detours(layout, strategies, pricer.mesh)
+    habits = Habits(
+        layout.data_axes, layout.tensor_axis, layout.is_ddp, cached, detours, _lingering(layout, strategies)
+    )
+    program = stock_program(draft, windows, list(units.values()), habits)
     expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
     simulation = simulate(program, pricer.settings.grad_accum)
     return Found(
@@ -81,6 +84,16 @@ def _detours(layout: StockLayout, strategies: list[Strategy], mesh: Mesh) -> dic
             if len(gradient.shape) == 3 and strategies[source.id].outputs[source.outputs.index(gradient)] == whole:
                 found[node.id] = 0, whole.with_dim(dim, (*whole.dims[dim], axis), 1, gradient.shape[dim], mesh)
     return found
+
+
+def _lingering(layout: StockLayout, strategies: list[Strategy]) -> dict[int, int]:
+    """`loss_parallel` takes the cross entropy's gradient in steps, which hold one more tensor of the logits' size."""
+    graph = layout.model.graph
+    return {
+        node.id: graph.producer[graph.nodes[node.origin].inputs[0].id].id
+        for node in (graph.nodes if layout.tensor_parallel else ())
+        if node.origin is not None and layout.tensor_axis in strategies[node.id].exchange
+    }
 
 
 def _selected(nodes: list[Node]) -> list[Node]:
