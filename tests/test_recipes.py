@@ -89,6 +89,19 @@ def test_a_scale_taken_from_a_split_dim_is_noticed():
         assert styles_of(explorer.capture(model, (torch.randn(8, 16), scale)))["up"] == style
 
 
+def test_a_whole_weight_among_split_features_gets_its_whole_gradient():
+    def step(m, x, per_head):
+        return m.down(per_head(m, m.up(x).view(8, -1, 16)).flatten(1)).mean()
+
+    def plan(per_head):
+        parts = {"norm": nn.LayerNorm(16), "gain": nn.Parameter(torch.ones(16))}
+        model = Step(step, up=nn.Linear(16, 64), down=nn.Linear(64, 16), **parts)
+        return explorer.solve(explorer.capture(model, (torch.randn(8, 16), per_head)), CLUSTER, recipe="fsdp+tp")
+
+    assert '"norm": SequenceParallel(sequence_dim=1' in plan(lambda m, heads: m.norm(heads)).to_torch()
+    assert plan(lambda m, heads: m.gain * heads).recipe.tensor_parallel["up"] == "column_gathered"
+
+
 def test_the_probe_leaves_the_model_alone_and_outlives_changes_to_it():
     model, batch = build("plain")
     graph, loss = explorer.capture(model, (), batch), model(**batch)

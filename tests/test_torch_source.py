@@ -15,7 +15,7 @@ import torch
 import explorer
 from explorer import Recipe
 from tests.architectures import CORE, small_call
-from tests.helpers import TOLERANCE, h100s, least_memory, mlp_graph, one_device
+from tests.helpers import TOLERANCE, Step, h100s, least_memory, mlp_graph, one_device
 from tests.stock_models import NASTY, build
 
 # The plan reduces the loss over all ranks, and gathers a split softmax's statistics where torch all-reduces them.
@@ -138,7 +138,17 @@ def test_names_stay_text():
 
 def test_a_loaded_plan_gives_the_same_source(tmp_path):
     plan, job = case("plain", recipe="fsdp+tp", recompute="full")
-    assert explorer.load(plan.save(tmp_path / "plan.json")).to_torch() == job["source"]
+    loaded = explorer.load(plan.save(tmp_path / "plan.json"))
+    assert loaded.to_torch() == job["source"]
+    with pytest.warns(explorer.ExplorerWarning, match="not tried on local shards"):
+        assert "came from a file" in explorer.solve(loaded.graph, loaded.cluster, recipe="fsdp+tp").to_torch()
+
+
+def test_a_loss_across_samples_is_warned_of():
+    model = Step(lambda m, x: (m.fc(x).softmax(0) * x).mean(), fc=torch.nn.Linear(16, 16))
+    plan = explorer.solve(explorer.capture(model, (torch.randn(8, 16),)), h100s(2), recipe="fsdp")
+    with pytest.warns(explorer.ExplorerWarning, match="batch can't stay split through softmax"):
+        plan.to_torch()
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "fsdp", "pins": {"net.0.weight": {"dp": "S(1)"}}}])

@@ -1,5 +1,6 @@
 """Plans that stock PyTorch can run: pricing a recipe, and searching for the best."""
 
+import time
 from dataclasses import replace
 
 from explorer.errors import ExplorerError
@@ -9,7 +10,7 @@ from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
 from explorer.schedule.pricing import Pricer, StepSettings
 from explorer.solver.cache import cached
-from explorer.solver.found import Found
+from explorer.solver.found import Found, OutOfTime
 from explorer.solver.pins import pinned_nodes
 from explorer.solver.recipes.candidates import Saving, checkpoint_choices
 from explorer.solver.recipes.layout import model_of, resolve
@@ -49,17 +50,22 @@ def best_stock(
 
     def price(recipe: Recipe) -> Priced | None:
         if recipe not in figures:
-            found = found_for(recipe)
-            figures[recipe] = Priced(recipe, found.time, found.peak) if given or found.recipe else None
+            try:
+                found = found_for(recipe)
+                figures[recipe] = Priced(recipe, found.time, found.peak) if given or found.recipe else None
+            except ExplorerError:
+                figures[recipe] = None
         return figures[recipe]
 
     model = model_of(graph)
     search = StockSearch(model, cluster, settings, price, request.memory_budget, request.recompute, deadline)
     if given:
-        resolve(graph, cluster, settings, given, "none")
+        found_for(given)  # and so are its errors
         search.fit(given, [Saving(None, choice) for choice in checkpoint_choices(model.tree, given, "auto")])
     else:
         search.run()
+    if search.best and search.best.peak > request.memory_budget and time.monotonic() >= deadline:
+        raise OutOfTime
     if search.best is None:
         raise ExplorerError(
             f"no layout of stock PyTorch has the pins {', '.join(map(repr, request.pins))}. "

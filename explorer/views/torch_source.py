@@ -3,11 +3,13 @@
 import ast
 import math
 import textwrap
+import warnings
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.plan.plan import Plan
-from explorer.solver.recipes.layout import StockLayout, compute_dtype_of, resolve
+from explorer.solver.recipes.layout import UNCHECKED, StockLayout, compute_dtype_of, resolve
 from explorer.solver.recipes.loss import sums_over_batch
+from explorer.solver.recipes.pricing import MIXING
 from explorer.units import format_bytes, format_time
 from explorer.views.torch_refusal import refusal
 from explorer.views.torch_tensor_parallel import tensor_parallel_lines
@@ -30,6 +32,8 @@ def to_torch(plan: Plan) -> str:
     if plan.recipe is None:
         raise ExplorerError(refusal(plan))
     layout = resolve(plan.graph, plan.cluster, plan.settings, plan.recipe, "none")
+    for caveat in _caveats(plan):
+        warnings.warn(caveat, ExplorerWarning, stacklevel=3)
     steps = [
         _meshes(plan, layout),
         _model_settings(plan, layout),
@@ -60,6 +64,11 @@ def _names(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
+def _caveats(plan: Plan) -> list[str]:
+    """The notes that say that the source may not compute what one device does."""
+    return [note for note in plan.notes if note == UNCHECKED or note.startswith(MIXING)]
+
+
 def _header(plan: Plan, layout: StockLayout) -> Lines:
     """The docstring has none of the user's text, and keeps it off the two lines where Python looks for an encoding."""
     advice = ["Pass parallelize() the one-device model, and make the optimizer afterwards, with fused=True."]
@@ -69,7 +78,9 @@ def _header(plan: Plan, layout: StockLayout) -> Lines:
         advice.append("Ranks that share a part of the batch need the same samples, and the same random seed.")
     prediction = f"{format_time(plan.step_time)} a step, {format_bytes(plan.peak_memory)} at the peak"
     remarks = [f"Predicted for {text(plan.graph.name)} on {text(plan.cluster.gpu.name)}: {prediction}."]
-    remarks += [ascii(note)[1:-1].replace("\\'", "'") for note in plan.notes if note.startswith("The batch can't")]
+    remarks += [ascii(note)[1:-1].replace("\\'", "'") for note in _caveats(plan)]
+    if layout.tensor_parallel and layout.tensor_parallel.scopes:
+        remarks.append(f"The length of a sequence must be a multiple of {layout.tensor_parallel.ranks}.")
     if layout.model.dims.batch_size % math.prod(plan.cluster.shape[axis] for axis in layout.batch_axes):
         remarks.append("The ranks do not divide the batch, so a mean of their means is not quite the batch's mean.")
     return [

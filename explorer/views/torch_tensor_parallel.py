@@ -44,6 +44,8 @@ def tensor_parallel_lines(plan: TensorParallel) -> Lines:
             styles[path] = _style("SequenceParallel", sequence_dim=dim, use_local_output="True")
         elif plan.model.layers[path].is_stock:
             styles[path] = _stock_style(plan, plan.model.layers[path])
+    for path, heads in plan.norms.items():
+        styles[path] = _style("SequenceParallel", sequence_dim=str(heads), use_local_output="True")
     in_order = sorted({*styles, *plan.styles}, key=lambda path: (tree.modules[path].calls[0].start, path))
     bodies = {}
     for block, paths in by_block(in_order, set(tree.blocks)).items():

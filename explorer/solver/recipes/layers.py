@@ -42,12 +42,16 @@ class Layer(NamedTuple):
 
 @dataclass
 class Region:
-    """What a layer's output features run through, until other layers sum over them or a loss picks from them."""
+    """What a layer's output features run through, until other layers sum over them or a loss picks from them.
+
+    `norms` are modules that apply one weight to every part, as to each head, with the dim on which the parts arrive.
+    """
 
     colour: int
     pieces: int = 0
     columns: list[str] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
+    norms: dict[str, int] = field(default_factory=dict)
     ends_in_loss: bool = False
     obstacle: str | None = None
 
@@ -192,4 +196,41 @@ class Model:
                 return f"{where} is more than a plain cross entropy"
         elif not kept or factors[0] in signature.exchanged:
             return f"{where} mixes them"
+        elif any(
+            v.id in self.learned and factors[0] not in t for v, t in zip(node.inputs, signature.inputs, strict=True)
+        ):
+            # Each rank has only a term of that tensor's gradient, and on plain tensors nothing adds them up.
+            given = self.norm_input(node.module)
+            dims = [d for d in range(len(given.shape)) if self.dims.colour(given, d) == region.colour] if given else []
+            if len(dims) != 1:
+                return f"{where} applies one learned tensor to them all"
+            region.norms[node.module] = dims[0]
         return None
+
+    def norm_input(self, path: str) -> Value | None:
+        """The argument of a module that SequenceParallel can run: one that reads only that and its own weights."""
+        tree, graph, call = self.tree, self.graph, self.tree.call(path)
+        if not path or call is None or tree.children[path] or call.overwritten or call.writes_input:
+            return None
+        if (
+            list(call.inputs) != ["0"]
+            or call.positional != 1
+            or call.returned
+            or call.inputs["0"] not in graph.producer
+        ):
+            return None
+        weights = [graph.parameters[name] for name in tree.weights[path]]
+        # It makes every weight that it touches trainable, and unties it.
+        if not weights or any(weight.aliases or graph.training > weight.has_gradient for weight in weights):
+            return None
+        nodes, given = tree.nodes(path), graph.value(call.inputs["0"])
+        own = {given, *(value for node in nodes for value in node.outputs)}
+        own.update(graph.nodes[weight.node].outputs[0] for weight in weights)
+        is_closed = all(
+            node.inputs and own.issuperset(node.inputs) and node.op not in ops.CONTRACTIONS for node in nodes
+        )
+        is_private = all(user in nodes for name in tree.weights[path] for user in tree.weight_users(name))
+        keeps_shape = (
+            graph.value(call.outputs["0"]).shape == given.shape if call.outputs["0"] in graph.producer else False
+        )
+        return given if is_closed and is_private and keeps_shape else None

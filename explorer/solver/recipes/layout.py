@@ -14,6 +14,11 @@ from explorer.solver.recipes.megatron import Extent, checked, megatron, tensor_p
 from explorer.solver.recipes.modules import Tree, enclosing
 from explorer.solver.recipes.tensor_parallel import TensorParallel
 
+UNCHECKED = (
+    "The graph came from a file, so the model's code was not tried on local shards, and may not suit this tensor "
+    "parallelism. Capture the model again to have that checked."
+)
+
 
 @dataclass(frozen=True)
 class StockLayout:
@@ -77,6 +82,9 @@ def resolve(
         styles, notes = checked(model, given, ranks) if ranks > 1 else ({}, [])
     elif ranks > 1:
         styles, notes = megatron(model, ranks, Extent())
+
+    if styles and graph.rerun is None:
+        notes = [*notes, UNCHECKED]
 
     is_ddp = not (styles or recipe.units or any(mesh[axis] > 1 for axis in shard) or compute_dtype_of(graph))
     is_ddp &= {settings.reduce_dtype} <= {None, *(parameter.dtype for parameter in graph.parameters.values())}

@@ -78,6 +78,8 @@ def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[str]]
             paired |= _members(region)
     paired = _surviving(model, paired, ranks, reasons)
     styles = {path: "column_gathered" if s == "column" and path not in paired else s for path, s in given.items()}
+    for path in TensorParallel(model, styles, ranks).norms:  # they get their style from the layers around them
+        styles.pop(path, None)
     try:
         reason = why_not_local(tensor_parallel(model, styles, ranks))
     except Unsplittable as error:

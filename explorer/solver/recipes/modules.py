@@ -125,7 +125,7 @@ class Tree:
         rules: list[Callable[[str], object]] = [
             lambda path: self.children[path] and listed(path) and (repeats(path) or self._in_list(path)),
             lambda path: self.children[path] and repeats(path),
-            repeats,
+            lambda path: repeats(path) and (listed(path) or "." not in path),
         ]
         return next(filter(None, (self.outermost("", rule) for rule in rules)), [])
 

@@ -18,6 +18,7 @@ from explorer.solver.recipes.layout import StockLayout
 from explorer.solver.recipes.modules import enclosing
 from explorer.solver.recipes.strategies import strategies_of, weight_layout
 
+MIXING = "The batch can't stay split"
 _MATMULS = (ops.MATMUL, "aten.convolution.default")
 
 
@@ -67,7 +68,7 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
     expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
     simulation = simulate(program, pricer.settings.grad_accum)
     return Found(
-        program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *mixing_notes(layout))
+        program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *_mixing_notes(layout))
     )
 
 
@@ -101,11 +102,11 @@ def _selected(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.op in _MATMULS][::2] + [node for node in nodes if node.op == ops.ATTENTION]
 
 
-def mixing_notes(layout: StockLayout) -> list[str]:
+def _mixing_notes(layout: StockLayout) -> list[str]:
     if not layout.batch_axes or (node := next(iter(layout.model.mixed.values()), None)) is None:
         return []
     where = f"{ops.short_name(node.op)} at {node.source}"
     return [
-        f"The batch can't stay split through {where}, so its gathers are priced. Stock PyTorch would "
+        f"{MIXING} through {where}, so its gathers are priced. Stock PyTorch would "
         "run that on each rank's own samples: cheaper, and the same result only if samples do not affect each other."
     ]

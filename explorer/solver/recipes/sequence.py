@@ -25,16 +25,9 @@ def split_sequence(plan: TensorParallel, scopes: Collection[str]) -> list[str]:
     for scope in scopes:
         _leave(plan, scope)
     for path in norms:
-        call = tree.call(path)
-        own = all(
-            user.module == path and user.id in plan.on_sequence
-            for n in tree.weights[path]
-            for user in tree.weight_users(n)
-        )
-        if not (call and own and list(call.inputs) == ["0"] and call.positional == 1 and call.returned == 0):
-            raise Unsplittable(f"{path!r} is not a norm of one tensor that is called once")
-        if plan.sequence_values.get(call.inputs["0"]) != plan.sequence_dim or call.overwritten or tree.children[path]:
-            raise Unsplittable(f"{path!r} does not take the sequence as its block does")
+        given = plan.model.norm_input(path)
+        if given is None or plan.sequence_values.get(given.id) != plan.sequence_dim:
+            raise Unsplittable(f"{path!r} reads more than a part of the sequence and its own weights, or is frozen")
     return list(norms)
 
 
@@ -54,31 +47,22 @@ def _enter(plan: TensorParallel, scope: str) -> None:
 
 
 def _follow(plan: TensorParallel, node: Node) -> list[str]:
-    """Run a node on a part of the sequence. Returns the modules whose weights it uses."""
-    graph, signature = plan.model.graph, plan.model.dims.signatures[node.id]
+    """Run a node on a part of the sequence. Returns its module if it reads anything else, which must be weights."""
+    signature = plan.model.dims.signatures[node.id]
     uses = list(zip(node.inputs, signature.inputs, strict=True))
     factors = {term[plan.sequence_values[value.id]] for value, term in uses if value.id in plan.sequence_values}
     factor = factors.pop()
     fits = factor and not factors and factor not in signature.exchanged and node.op not in ops.CONTRACTIONS
     if not fits or any(factor not in term for term in signature.outputs):
         raise Unsplittable(f"{ops.short_name(node.op)} at {node.source} can't work on a part of the sequence")
-    owners = []
-    for value, term in uses:
-        source = graph.producer[value.id]
-        if source.op == "parameter":
-            # SequenceParallel makes every weight that it touches trainable.
-            if source.module != node.module or graph.training > graph.parameters[source.name].has_gradient:
-                raise Unsplittable(f"{source.name!r} is frozen, or is not the weight of a norm")
-            owners.append(node.module)
-        elif value.id not in plan.sequence_values:
-            raise Unsplittable(f"{ops.short_name(node.op)} at {node.source} reads another tensor beside the sequence")
-        elif factor not in term:
-            raise Unsplittable(f"{ops.short_name(node.op)} at {node.source} mixes two sequences")
+    others = [term for value, term in uses if value.id not in plan.sequence_values]
+    if any(factor in term for term in others):
+        raise Unsplittable(f"{ops.short_name(node.op)} at {node.source} reads another tensor along the sequence")
     plan.on_sequence[node.id] = factor or ""
     plan.sequence_values.update(
         (v.id, term.index(factor)) for v, term in zip(node.outputs, signature.outputs, strict=True)
     )
-    return owners
+    return [node.module] if others else []
 
 
 def _leave(plan: TensorParallel, scope: str) -> None:

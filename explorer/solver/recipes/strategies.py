@@ -89,6 +89,8 @@ def _passing(node: Node, signature: Signature, partial: set[int]) -> Partial | N
         and next(iter(node.args)).startswith("grad")
     ):
         linear.append((0,))
+    elif ops.short_name(node.op) == "index_put" and node.args["accumulate"]:
+        linear.append((0, len(node.inputs) - 1))
     return next((Partial(inputs) for inputs in linear if held.issubset(inputs)), None)
 
 
@@ -140,6 +142,13 @@ def _without_batch(model: Model, node: Node, stand_ins: dict[int, int]) -> Choic
     return Split(factor, signature.sizes[factor])
 
 
+def _is_of_weight(plan: TensorParallel, node: Node) -> bool:
+    """Of a layer's two backward ops, the one for its weight's gradient reads the layer's input and not the weight."""
+    layer, graph = plan.model.layer_of[node.origin or 0], plan.model.graph
+    sources = (graph.producer[value.id] for value in node.inputs)
+    return all(layer.weight.outputs[0] not in (*source.outputs, *source.inputs[: source.is_view]) for source in sources)
+
+
 def _tensor_choices(plan: TensorParallel) -> list[Choice]:
     if (key := ("tensor", id(plan))) in plan.model.memo:
         return plan.model.memo[key]
@@ -148,11 +157,15 @@ def _tensor_choices(plan: TensorParallel) -> list[Choice]:
     missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
     partial: set[int] = set()  # gradients of the weights of norms
     on_sequence: set[int] = set()  # gradients that a rank has a part of
+    of_weights: dict[int, int] = {}  # for the gradient of a split weight, the colour that is split
     for node in plan.model.graph.nodes:
         signature = dims.signatures[node.id]
         choice: Choice = plan.split_of(node) if node.is_op else None
         if node.phase == "backward" and node.is_op:
-            if ops.short_name(node.op) == "add" and len(node.inputs) == 2:
+            carried = {of_weights[value.id] for value in node.inputs if value.id in of_weights}
+            if factor := dims.factor(node, carried):
+                choice = Split(factor, plan.ranks)
+            elif ops.short_name(node.op) == "add" and len(node.inputs) == 2:
                 # Which node an accumulation of gradients is filed under says nothing of its layout.
                 if waiting := [missing[value.id] for value in node.inputs if missing.get(value.id)]:
                     choice = Partial((0, 1))
@@ -165,9 +178,12 @@ def _tensor_choices(plan: TensorParallel) -> list[Choice]:
                 missing.update(dict.fromkeys(summed, company.get(plan.columns[node.origin].path, 1) - 1))
             elif node.outputs[0].id not in missing:
                 partial.update(summed)
-            if isinstance(choice, Split) and dims.colours[node.id].get(choice.factor) not in plan.local:
-                is_sequence = node.op not in ops.CONTRACTIONS
-                on_sequence.update(value.id for value in node.outputs if is_sequence and value.id not in summed)
+            if isinstance(choice, Split) and (colour := dims.colours[node.id].get(choice.factor, -1)) not in plan.local:
+                parts = [value.id for value in node.outputs if value.id not in summed]
+                if carried or (node.op in ops.CONTRACTIONS and _is_of_weight(plan, node)):
+                    of_weights.update(dict.fromkeys(parts, colour))
+                elif node.op not in ops.CONTRACTIONS:
+                    on_sequence.update(parts)
         choices.append(choice)
     plan.model.memo[key] = choices
     return choices

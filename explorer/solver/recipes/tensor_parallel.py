@@ -29,6 +29,7 @@ class TensorParallel:
 
     Attributes:
         local: The pieces of each colour that stays split between layers.
+        norms: The modules that apply their weights to a rank's heads, each with the dim of those.
         scopes: The modules inside which the sequence is split, each with the slot in which it arrives.
         on_sequence: The nodes, and `sequence_values` the values, of which a rank has a part of the sequence.
         exits: The slots in which scopes return a sequence that must be gathered.
@@ -40,6 +41,7 @@ class TensorParallel:
         self.columns = {layer.node.id: layer for layer in self.layers if styles[layer.path] != "row"}
         regions = [model.region(layer) for layer in self.layers if styles[layer.path] == "column"]
         self.local = {region.colour: region.pieces for region in regions}
+        self.norms = {path: dim for region in regions for path, dim in region.norms.items()}
         self.weight_dims: dict[int, int] = {}
         for layer in self.layers:
             self.weight_dims[layer.weight.id] = layer.dim(styles[layer.path])
