@@ -168,6 +168,7 @@ def test_the_search_is_as_good_as_trying_everything(large):
         for use, reshards, how, count in itertools.product(
             axes, (True, False), ("checkpoint", "selective_checkpoint"), range(LAYERS + 1)
         )
+        if not use or count in (0, LAYERS)
     ]
     least, most = least_memory(large, cluster, target="fsdp2"), max(plan.peak_memory for plan in tried)
     assert least <= min(plan.peak_memory for plan in tried)

@@ -76,7 +76,7 @@ def _header(plan: Plan, layout: StockLayout) -> Lines:
         advice.append("Each rank's loss is that of its own samples; the gradients are those of the whole batch.")
     if len(layout.batch_axes) < sum(size > 1 for size in plan.cluster.shape):
         advice.append("Ranks that share a part of the batch need the same samples, and the same random seed.")
-    prediction = f"{format_time(plan.step_time)} a step, {format_bytes(plan.peak_memory)} at the peak"
+    prediction = f"{format_time(plan.step_time).replace('µ', 'u')} a step, {format_bytes(plan.peak_memory)} at the peak"
     remarks = [f"Predicted for {text(plan.graph.name)} on {text(plan.cluster.gpu.name)}: {prediction}."]
     remarks += [ascii(note)[1:-1].replace("\\'", "'") for note in _caveats(plan)]
     if layout.tensor_parallel and layout.tensor_parallel.scopes:

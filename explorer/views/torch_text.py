@@ -54,7 +54,7 @@ def recompute(module, **options):
     forward = module.forward
 
     def checkpointed(*args, **kwargs):
-        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False, **options)
+        return checkpoint(lambda args, kwargs: forward(*args, **kwargs), args, kwargs, use_reentrant=False, **options)
 
     module.forward = checkpointed
 ''',
