@@ -82,6 +82,9 @@ def _forward(rewriter: Rewriter, parts: list[Section], units: Sequence[Unit]) ->
         rewriter.copy(part)
         for unit in leaving[segment]:
             rewriter.hold_weights(unit)
+    for unit in units:
+        if not unit.reshards:
+            rewriter.hold_weights(unit)
     return [unit for segment in range(len(parts)) for unit in leaving[segment]]
 
 
