@@ -150,7 +150,8 @@ class _Pass:
             moved.update((position, *stores))
         sections: list[Section] = []
         for span in (range(len(track.draft.forward)), range(len(track.draft.forward), len(track.items))):
-            sections.append(section := [])
+            section: Section = []
+            sections.append(section)
             for position in span:
                 section += starts.get(position, ())
                 if position not in moved:

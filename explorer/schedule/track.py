@@ -9,13 +9,13 @@ import numpy as np
 
 from explorer.graph import ops
 from explorer.schedule.draft import Draft, Section, last_uses, views_in
-from explorer.schedule.program import Compute, Convert, Instruction, Store
+from explorer.schedule.program import Compute, Convert, Instruction, Store, Task
 
 MARGIN = 0.5  # of a collective's time, left for links that are shared and for predictions that are off
 
 
 def time_of(item: Instruction) -> float:
-    tasks = getattr(item, "tasks", ())
+    tasks: tuple[Task, ...] = getattr(item, "tasks", ())
     return tasks[0].time if len(tasks) == 1 else sum(task.time for task in tasks)
 
 

@@ -17,9 +17,10 @@ def recipe_plans(plan: Plan) -> Iterator[Plan]:
     for recipe, recompute in named_recipes(graph, cluster):
         if recipe != "fsdp" and state_bytes(recipe, graph, cluster, plan.settings) > 2 * cluster.gpu.memory:
             continue
-        options = vars(plan.settings) | {"recipe": recipe, "recompute": recompute}
         try:
-            priced = solve(graph, cluster, memory_budget=_ANY_BUDGET, **options)
+            priced = solve(
+                graph, cluster, memory_budget=_ANY_BUDGET, recipe=recipe, recompute=recompute, **vars(plan.settings)
+            )
         except ExplorerError:  # it does not apply to this model
             continue
         budget = max(plan.memory_budget, priced.peak_memory)

@@ -69,7 +69,9 @@ def compare_clusters(
             try:
                 offers.append(Offer(cluster, _Layouts(graph_at, cluster, global_batch, options).best(), "", price))
             except InfeasibleError as error:
-                offers.append(Offer(cluster, None, f"Even with a micro-batch of 1, {error}", price))
+                # Its advice on the budget and the batch is of no use here.
+                lines = [line.strip() for line in str(error).splitlines() if "memory_budget" not in line]
+                offers.append(Offer(cluster, None, f"Even with a micro-batch of 1, {' '.join(lines)}", price))
             bar.advance()
     return ClusterComparison(tuple(offers), global_batch, tokens, samples)
 

@@ -101,8 +101,9 @@ def solve(
 
 def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:
     """The smallest budget that solves with these options of `solve`."""
+    options["memory_budget"] = 1
     try:
-        return solve(graph, cluster, **options | {"memory_budget": 1}).peak_memory
+        return solve(graph, cluster, **options).peak_memory
     except InfeasibleError as error:
         return error.min_memory
 

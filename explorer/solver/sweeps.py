@@ -26,7 +26,8 @@ def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any
         plans: list[Plan] = []
         for budget in sorted({int(b) for b in np.linspace(least, fastest.peak_memory, points)[:-1]}):
             if budget < fastest.peak_memory:
-                plans.append(solve(graph, cluster, **options | {"memory_budget": budget}))
+                options["memory_budget"] = budget
+                plans.append(solve(graph, cluster, **options))
             bar.advance()
     plans.append(fastest)
     for index in range(1, len(plans)):

@@ -47,7 +47,14 @@ def _bars(table: pd.DataFrame, column: str, texts: pd.Series) -> go.Figure:
     """Rows go by number, since two clusters may have one name."""
     rows = list(range(len(table)))
     bars = go.Bar(
-        x=table[column].tolist(), y=rows, text=list(texts), orientation="h", marker_color=BLUE, hoverinfo="skip"
+        x=table[column].tolist(),
+        y=rows,
+        text=list(texts),
+        orientation="h",
+        textposition="outside",
+        cliponaxis=False,
+        marker_color=BLUE,
+        hoverinfo="skip",
     )
     figure = go.Figure(bars, {"height": 80 + 36 * len(rows), "showlegend": False})
     names = [label(name) for name in table.cluster]
