@@ -87,7 +87,7 @@ def test_a_diff_lists_changes_by_gain_and_they_add_up():
     gains = list(diff.table().gain)
     assert gains == sorted(gains, reverse=True) and sum(gains) == pytest.approx(recipe.step_time - solved.step_time)
     assert (diff.changes[0].what, diff.changes[0].how) == ("recompute", "recomputed → kept")
-    assert re.search(r"stack\.\*\.[a-f] ×4", repr(diff)) and "within the typical error" not in repr(diff)
+    assert re.search(r"stack\.\*\.\w ×4, \w ×4", repr(diff)) and "within the typical error" not in repr(diff)
     moved = {
         name.removesuffix(".weight") for name, placed in solved.placements.items() if placed != recipe.placements[name]
     }
