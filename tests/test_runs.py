@@ -16,9 +16,12 @@ from safetensors.torch import save_file
 import explorer
 from explorer.cli import main
 from explorer.runtime import compiled, run_file
+from explorer.runtime.cuts import cut_of
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.measure import Job, measure
 from explorer.runtime.staging import for_group
+from explorer.sharding import conversion
+from explorer.sharding.layout import Layout
 from explorer.traces.timeline import COMM_KINDS
 from tests.browser import BARS, chromium, watched_page
 from tests.helpers import Step, assert_matches, h100s, mlp, mlp_graph, one_device, random_plan
@@ -270,3 +273,12 @@ def test_the_reports_draw_both_timelines_and_keep_names_as_text(plan, run, tmp_p
             assert lanes <= set(timelines.locator(".ytick text").all_text_contents())
             assert HOSTILE in page.inner_text("body") and page.locator("img").count() == 0
             assert page.problems == [] and len(page.requests_made) == 1
+
+
+@pytest.mark.parametrize("rows", [512 * 3, 50_257, 100])
+def test_uneven_shards_of_many_ranks_take_a_few_copies(rows):
+    split, whole = Layout(((0,), ()), (1, 1)), torch.randn(rows, 2)
+    cut = cut_of(conversion.Step("all_gather", (0,), split, Layout.replicated(2)), True, (rows, 2), (512,), (0,))
+    packed = cut.pack(whole)
+    assert all(torch.equal(row[: len(chunk)], chunk) for row, chunk in zip(packed, whole.chunk(512), strict=False))
+    assert torch.equal(cut.unpack(packed), whole) and len(cut.stretches) <= 2

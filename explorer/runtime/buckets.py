@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.collectives import Collectives, longest, pack, relative, unpack
+from explorer.runtime.collectives import Collectives
 from explorer.schedule.program import Convert
 from explorer.sharding.conversion import Step
-from explorer.sharding.layout import Shape, ranks, shape_of
+from explorer.sharding.layout import Shape, ranks
 
 Stages = Generator[tuple[Tensor, ...], None, list[Tensor]]
 
@@ -57,11 +57,8 @@ def bucket_stages(stream: Collectives, bucket: Convert, tensors: list[Tensor], s
 def _gather(
     stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
 ) -> Stages:
-    axes, padded, parts = steps[0].axes, [], []
-    for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
-        dim, sources = step.gathered_dim, stream.parts(step, step.before, shape)
-        padded.append(pack(tensor, dim, [slice(0, tensor.shape[dim])], longest(sources, dim))[0])
-        parts.append([relative(box, stream.box(step.after, shape))[dim] for box in sources])
+    axes, cuts = steps[0].axes, [stream.gathered(step, shape) for step, shape in zip(steps, shapes, strict=True)]
+    padded = [cut.padded(tensor) for cut, tensor in zip(cuts, tensors, strict=True)]
     sizes, count = [tensor.numel() for tensor in padded], ranks(axes, stream.mesh)
     flat = tensors[0].new_empty(count, sum(sizes), dtype=wire)
     own = torch.cat([tensor.view(-1) for tensor in padded], out=flat[stream.group(axes).rank()])
@@ -70,30 +67,22 @@ def _gather(
     yield ()
     pieces = torch.ops.aten.split_with_sizes_copy(flat, sizes, 1)
     del flat, own
-    return [
-        unpack(piece.view(count, *tensor.shape), step.gathered_dim, slices)
-        for piece, tensor, step, slices in zip(pieces, padded, steps, parts, strict=True)
-    ]
+    return [cut.unpack(piece.view(count, *row.shape)) for cut, piece, row in zip(cuts, pieces, padded, strict=True)]
 
 
 def _reduce_scatter(
     stream: Collectives, steps: Sequence[Step], tensors: list[Tensor], shapes: Sequence[Shape], wire: torch.dtype
 ) -> Generator[tuple[Tensor, ...], None, tuple[Tensor, list[Tensor]]]:
-    axes, packed = steps[0].axes, []
-    for step, tensor, shape in zip(steps, tensors, shapes, strict=True):
-        dim, targets = step.scattered_dim, stream.parts(step, step.after, shape)
-        mine = stream.box(step.before, shape)
-        packed.append(pack(tensor, dim, [relative(box, mine)[dim] for box in targets], longest(targets, dim)))
+    axes, cuts = steps[0].axes, [stream.scattered(step, shape) for step, shape in zip(steps, shapes, strict=True)]
+    packed = [cut.pack(tensor) for cut, tensor in zip(cuts, tensors, strict=True)]
     padded = [tensor.shape[1:] for tensor in packed]
     sizes, count = [math.prod(shape) for shape in padded], ranks(axes, stream.mesh)
     sent = tensors[0].new_empty(count, sum(sizes), dtype=wire)
     torch.cat([tensor.view(count, size) for tensor, size in zip(packed, sizes, strict=True)], dim=1, out=sent)
-    del packed, tensor
+    del packed
     tensors.clear()
     flat = sent.new_empty(sum(sizes))
     yield sent, flat
     stream.reduce_scatter(axes, flat, sent)
-    return flat, [
-        part.view(size).narrow(step.scattered_dim, 0, shape_of(stream.box(step.after, shape))[step.scattered_dim])
-        for part, size, step, shape in zip(flat.split(sizes), padded, steps, shapes, strict=True)
-    ]
+    parts = zip(flat.split(sizes), padded, cuts, strict=True)
+    return flat, [part.view(size).narrow(cut.dim, 0, cut.own) for part, size, cut in parts]

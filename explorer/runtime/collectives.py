@@ -1,6 +1,5 @@
 """The steps between two layouts, through torch.distributed."""
 
-import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from explorer.runtime.communication import Communication
+from explorer.runtime.cuts import Cut, cut_of
 from explorer.runtime.groups import group_along
 from explorer.runtime.kernels import Box
 from explorer.runtime.staging import (
@@ -24,7 +24,7 @@ from explorer.runtime.staging import (
 )
 from explorer.runtime.watchdog import beat
 from explorer.sharding.conversion import Step
-from explorer.sharding.layout import Layout, Mesh, Shape, shape_of
+from explorer.sharding.layout import Layout, Mesh, Shape
 
 
 class Collectives:
@@ -45,7 +45,7 @@ class Collectives:
         communication: Communication | None = None,
         device: torch.device | None = None,
     ) -> None:
-        self.mesh = mesh
+        self.mesh = mesh = tuple(mesh)
         self.coordinates = tuple(
             dist.get_rank() // math.prod(mesh[axis + 1 :]) % size for axis, size in enumerate(mesh)
         )
@@ -108,43 +108,37 @@ class Collectives:
     def take(self, step: Step, tensor: Tensor, shape: Shape, *, ours: bool) -> Tensor:
         """`ours` says that `tensor` is an intermediate, which may be overwritten."""
         tensor = tensor.resolve_conj().resolve_neg()
-        mine, wanted = self.box(step.before, shape), self.box(step.after, shape)
         if step.kind == "slice":
-            return tensor[relative(wanted, mine)].clone(memory_format=torch.contiguous_format)
+            mine, wanted = self.box(step.before, shape), self.box(step.after, shape)
+            within = (slice(to.start - at.start, to.stop - at.start) for at, to in zip(mine, wanted, strict=True))
+            return tensor[tuple(within)].clone(memory_format=torch.contiguous_format)
         if step.kind == "mask":
             return torch.zeros_like(tensor) if any(self.coordinates[axis] for axis in step.axes) else tensor.clone()
         if step.kind == "all_reduce":
             tensor = tensor.contiguous() if ours else tensor.clone(memory_format=torch.contiguous_format)
             self.all_reduce(step.axes, tensor)
             return tensor
-        sources, targets = self.parts(step, step.before, shape), self.parts(step, step.after, shape)
         if step.kind == "all_gather":
-            dim = step.gathered_dim
-            own = slice(0, tensor.shape[dim])
-            stacked = self.stack(step.axes, pack(tensor, dim, [own], longest(sources, dim))[0])
-            return unpack(stacked, dim, [relative(box, wanted)[dim] for box in sources])
-        dim = step.scattered_dim
-        if step.kind == "all_to_all":
-            other = step.gathered_dim
-            tensor = pack(tensor, other, [slice(0, tensor.shape[other])], longest(sources, other))[0]
-        sent = pack(tensor, dim, [relative(box, mine)[dim] for box in targets], longest(targets, dim))
+            gathered = self.gathered(step, shape)
+            return gathered.unpack(self.stack(step.axes, gathered.padded(tensor)))
+        scattered = self.scattered(step, shape)
         if step.kind == "reduce_scatter":
+            sent = scattered.pack(tensor)
             received = sent.new_empty(sent.shape[1:])
             self.reduce_scatter(step.axes, received, sent)
-            return received.narrow(dim, 0, shape_of(wanted)[dim])
+            return received.narrow(scattered.dim, 0, scattered.own)
+        gathered = self.gathered(step, shape)
+        sent = scattered.pack(tensor if gathered.own == gathered.longest else gathered.padded(tensor))
         received = torch.empty_like(sent)
         self.all_to_all(step.axes, received, sent)
         del sent
-        received = received.narrow(dim + 1, 0, shape_of(wanted)[dim])
-        return unpack(received, other, [relative(box, wanted)[other] for box in sources])
+        return gathered.unpack(received.narrow(scattered.dim + 1, 0, scattered.own))
 
-    def parts(self, step: Step, layout: Layout, shape: Shape) -> list[Box]:
-        """What each rank of the step's group holds in `layout`, in rank order."""
-        ranges = [
-            range(size) if axis in step.axes else [at]
-            for axis, (size, at) in enumerate(zip(self.mesh, self.coordinates, strict=True))
-        ]
-        return [layout.box(shape, self.mesh, peer) for peer in itertools.product(*ranges)]
+    def gathered(self, step: Step, shape: Shape) -> Cut:
+        return cut_of(step, True, tuple(shape), self.mesh, self.coordinates)
+
+    def scattered(self, step: Step, shape: Shape) -> Cut:
+        return cut_of(step, False, tuple(shape), self.mesh, self.coordinates)
 
 
 def unwatched(kind: str, nbytes: int) -> AbstractContextManager[object]:
@@ -166,32 +160,3 @@ def gather_on_first(item: Any, device: torch.device) -> list[Any]:
         items.append(pickle.loads(data))
         beat()
     return items
-
-
-def relative(box: Box, outer: Box) -> Box:
-    return tuple(slice(part.start - base.start, part.stop - base.start) for part, base in zip(box, outer, strict=True))
-
-
-def longest(boxes: list[Box], dim: int) -> int:
-    return max(shape_of(box)[dim] for box in boxes)
-
-
-def _end_to_end(parts: list[slice], length: int) -> bool:
-    return all(part == slice(i * length, (i + 1) * length) for i, part in enumerate(parts))
-
-
-def pack(tensor: Tensor, dim: int, parts: list[slice], length: int) -> Tensor:
-    """The parts of `dim`, each padded to `length`, along a new first dim. Even parts of dim 0 need no copy."""
-    if _end_to_end(parts, length):
-        return tensor.unflatten(dim, (len(parts), length)).movedim(dim, 0).contiguous()
-    packed = tensor.new_zeros(len(parts), *tensor.shape[:dim], length, *tensor.shape[dim + 1 :])
-    for piece, part in zip(packed, parts, strict=True):
-        piece.narrow(dim, 0, part.stop - part.start).copy_(tensor.narrow(dim, part.start, part.stop - part.start))
-    return packed
-
-
-def unpack(packed: Tensor, dim: int, parts: list[slice]) -> Tensor:
-    if _end_to_end(parts, packed.shape[dim + 1]):
-        return packed.movedim(0, dim).flatten(dim, dim + 1)
-    pieces = sorted(zip(parts, packed, strict=True), key=lambda pair: pair[0].start)
-    return torch.cat([piece.narrow(dim, 0, part.stop - part.start) for part, piece in pieces], dim)
