@@ -11,8 +11,10 @@ from explorer.capture.trace import capture
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
 from explorer.graph import Graph
 from explorer.graph.dtypes import parse_dtype
+from explorer.pauses import no_collection
 
 
+@no_collection()
 def capture_hf(
     source: Any,
     *,

@@ -61,6 +61,7 @@ class Node:
     module: str
     source: str
     origin: int | None = None
+    _form: tuple[Any, ...] | None = field(default=None, init=False, repr=False, metadata={"saved": False})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,9 +86,11 @@ class Node:
 
     def form(self) -> tuple[Any, ...]:
         """Equal for nodes that shard and cost alike. A float argument, such as a scale, changes neither."""
-        args = tuple(bool(arg) if isinstance(arg, float) else arg for arg in self.args.values())
-        tensors = tuple((value.shape, value.dtype) for value in self.inputs + self.outputs)
-        return (self.op, args if self.is_op else (), tensors)
+        if self._form is None:
+            args = tuple(bool(arg) if isinstance(arg, float) else arg for arg in self.args.values())
+            tensors = tuple((value.shape, value.dtype) for value in self.inputs + self.outputs)
+            self._form = (self.op, args if self.is_op else (), tensors)
+        return self._form
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ are recomputed in some whole number of its repeats: the earliest, whose activati
 weight is kept gathered in some whole number of them too: the last.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
@@ -85,6 +86,15 @@ class Formulation:
         options = [index for choices in self._choices for choice in choices for index in choice.terms]
         mask = np.zeros(len(solution), dtype=bool)
         mask[options] = solution[options] < 1e-6
+        return mask
+
+    def splitting_the_batch(self, axis: int) -> np.ndarray:
+        """A mask of the variables for options that split a contraction's batch over this axis, where others do not."""
+        mask = np.zeros(len(self.model.upper), dtype=bool)
+        for options, choices in zip(self.space.options, self._choices, strict=True):
+            splits = [option.splits_batch(axis) for option in options]
+            if not all(splits) and any(node.op in ops.CONTRACTIONS for node in options[0].group.nodes):
+                mask[[index for choice in itertools.compress(choices, splits) for index in choice.terms]] = True
         return mask
 
     def decisions(self, solution: np.ndarray) -> Decisions:

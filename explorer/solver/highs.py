@@ -35,13 +35,15 @@ _OPTIONS = {
 class Answer(NamedTuple):
     """`bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all.
 
-    For an LP, `prices` has the least that raising each variable from 0 to 1 adds to the objective.
+    For an LP, `prices` has the least that raising each variable from 0 to 1 adds to the objective, and
+    `rows_price` the most that loosening all the given rows by 1 takes from it.
     """
 
     solution: np.ndarray | None
     value: float
     bound: float
     prices: np.ndarray | None = None
+    rows_price: float = 0.0
 
 
 UNKNOWN = Answer(None, math.inf, -math.inf)
@@ -116,7 +118,8 @@ class Highs:
         if whole.any():
             return Answer(solution, value, info.mip_dual_bound)
         equal, at_most = (constraint.dual_value for constraint in problem.constraints)
-        return Answer(solution, value, value, costs + equal @ self.equalities + at_most @ limits)
+        prices = costs + equal @ self.equalities + at_most @ limits
+        return Answer(solution, value, value, prices, float(at_most[self.inequalities.shape[0] :].sum()))
 
 
 def _interruptibly(solve: Callable[[], object]) -> None:

@@ -25,7 +25,7 @@ class LazyRows:
         self.memory = memory
         self.costs = problem.model.matrix([objective]).toarray()[0]
         self._points: list[int] = []
-        self._scale = 1.0
+        self.scale = 1.0  # bytes in a unit of the rows
 
     @property
     def is_limited(self) -> bool:
@@ -34,7 +34,7 @@ class LazyRows:
     def solve(self, **options: Any) -> Answer:
         """Solve, add the points where memory is over the limit, and repeat until there are none."""
         while True:
-            if options.get("relaxed") and not self._points:
+            if options == {"relaxed": True} and not self._points:
                 answer = self.highs.unlimited(self.costs, self.deadline)
             else:
                 answer = self.highs.solve(self.costs, self._rows(), self.deadline, **options)
@@ -42,8 +42,8 @@ class LazyRows:
                 return answer
             profile = self.memory.profile(answer.solution)
             if not self._points:
-                self._scale = max(min(profile.max(), self.limit or math.inf) / _MEMORY_SCALE, profile.max() / 1e6, 1e-3)
-            allowed = self.problem.peak.at(answer.solution) * self._scale if self.limit is None else self.limit + 0.5
+                self.scale = max(min(profile.max(), self.limit or math.inf) / _MEMORY_SCALE, profile.max() / 1e6, 1e-3)
+            allowed = self.problem.peak.at(answer.solution) * self.scale if self.limit is None else self.limit + 0.5
             if not (over := self._worst_points(np.where(profile > allowed * (1 + 1e-9), profile, 0))):
                 return answer
             self._points += over
@@ -51,8 +51,8 @@ class LazyRows:
     def _rows(self) -> sparse.csr_array:
         if not self._points:
             return sparse.csr_array((0, len(self.costs)))
-        bound = self.problem.peak if self.limit is None else (self.limit + 0.5) / self._scale * ONE
-        return self.memory.rows(self._points) / self._scale - self.problem.model.matrix([bound] * len(self._points))
+        bound = self.problem.peak if self.limit is None else (self.limit + 0.5) / self.scale * ONE
+        return self.memory.rows(self._points) / self.scale - self.problem.model.matrix([bound] * len(self._points))
 
     def _worst_points(self, excess: np.ndarray) -> list[int]:
         excess[self._points] = 0

@@ -28,6 +28,7 @@ class Choice:
     objective: float
     bound: float
     is_limited: bool  # by memory
+    byte_price: float  # the most seconds that a further byte saves in the LP
 
     @property
     def gap(self) -> float:
@@ -44,11 +45,12 @@ class Milp:
         self._smallest: dict[bool, Choice] = {}
         self._free: Choice | None = None
 
-    def bound(self, budget: float) -> float:
-        """The LP's step time within the budget."""
+    def bound(self, budget: float, same_samples: int | None = None) -> float:
+        """The LP's step time within the budget, if the ranks along the axis `same_samples` do not split the batch."""
         problem = self.problem
         rows = LazyRows(problem, self._highs, problem.time + problem.ties, problem.lean_memory, budget, math.inf)
-        solution = rows.solve(relaxed=True).solution
+        options = {} if same_samples is None else {"zero": problem.splitting_the_batch(same_samples)}
+        solution = rows.solve(relaxed=True, **options).solution
         return math.inf if solution is None else float(problem.time.at(solution) * problem.seconds)
 
     def unlimited(self, deadline: float) -> Choice | None:
@@ -88,7 +90,9 @@ class Milp:
         def choice(solution: np.ndarray, bound: float) -> Choice:
             figures = objective.at(solution), bound - self.problem.ties.at(solution)
             value, least = (float(figure * self.problem.seconds) for figure in figures)
-            return Choice(solution, value, least, rows.is_limited)
+            return Choice(
+                solution, value, least, rows.is_limited, float(relaxed.rows_price / rows.scale * self.problem.seconds)
+            )
 
         if self._highs.is_integral(relaxed.solution):
             return choice(relaxed.solution, relaxed.bound)

@@ -12,9 +12,11 @@ from explorer.hardware import Cluster
 from explorer.plan.plan import Request
 from explorer.schedule.pricing import OPTIMIZERS, StepSettings
 from explorer.solver.found import Found
+from explorer.solver.search import Search
 from explorer.solver.stock import priced_recipe
 
 _POLICIES = ("none", "selective", "full")  # from fastest to smallest
+_HOPELESS = 1.03  # beyond the error of the MILP's model of a step
 
 
 def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
@@ -26,10 +28,9 @@ def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
     return [(name, policy) for name in names for policy in _POLICIES[: 3 if graph.training else 1]]
 
 
-def best_with_recipes(
-    found: Found, graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
-) -> Found:
-    """The fastest of `found` and the recipes that fits, or else the smallest."""
+def best_with_recipes(found: Found, search: Search, request: Request, deadline: float) -> Found:
+    """The fastest of `found` and the recipes that fit, or else the smallest."""
+    graph, cluster, settings = search.pricer.graph, search.pricer.cluster, search.pricer.settings
     budget, best = request.memory_budget, found
     policies: dict[str, list[str]] = {}
     for name, policy in named_recipes(graph, cluster):
@@ -43,6 +44,9 @@ def best_with_recipes(
         if state_bytes(name, graph, cluster, settings) > max(budget, best.peak):
             continue
         fits = best.peak <= budget
+        if fits and name == "fsdp+tp" and not search.milp.is_tiny:  # the dearest to price
+            if search.least_with_tensor_parallelism > best.time * _HOPELESS:
+                continue
         # Pricing takes time, so stop where the rest can only be slower, or only larger.
         for policy in allowed if fits else allowed[::-1]:
             if time.monotonic() >= deadline:

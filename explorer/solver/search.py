@@ -1,8 +1,9 @@
 """Solving the MILP under a budget, with the simulator having the last word."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from explorer.schedule.arrange import arrange
 from explorer.schedule.lowering import lower
@@ -15,8 +16,14 @@ from explorer.solver.milp import Choice, Milp
 from explorer.solver.space import Space
 
 _TIGHTENINGS = 6
-_SMALL_ROOM = 0.04  # of the budget
-_CLOSE = 0.01  # of the step
+_CLOSE = 0.005
+
+
+class _Attempt(NamedTuple):
+    choice: Choice
+    found: Found
+    lean: bool
+    thorough: bool
 
 
 class Search:
@@ -27,13 +34,19 @@ class Search:
         self.problem = Formulation(space, pricer)
         self.milp = Milp(self.problem, exhaustive)
 
+    @cached_property
+    def least_with_tensor_parallelism(self) -> float:
+        """A bound on the step time of any plan whose last axis does not split the batch, in any memory."""
+        bound = self.milp.bound(math.inf, same_samples=len(self.pricer.mesh) - 1)
+        return bound if bound < math.inf else 0.0
+
     def fastest(self, budget: float, deadline: float = math.inf) -> Found:
         """The fastest plan within the budget, or else the smallest."""
-        milp, attempts = self.milp, list(self._attempts(budget, deadline))
-        found = [found for _, found in attempts]
+        milp, attempts = self.milp, self._attempts(budget, deadline)
+        found = [attempt.found for attempt in attempts]
         # The MILP's memory is an upper bound in places, so the plans at the two ends may fit where it thinks not.
-        if not attempts or attempts[0][0].is_limited:
-            if (free := milp.unlimited(deadline)) and milp.peak(free, True) <= budget * (1 + _CLOSE):
+        if not attempts or attempts[0].choice.is_limited:
+            if (free := milp.unlimited(deadline)) and milp.peak(free, True) <= budget * 1.01:
                 found.append(self._scheduled(free, budget))
             if not attempts or milp.is_tiny:
                 found += self._near_the_least(budget, deadline, alone=not attempts)
@@ -41,34 +54,37 @@ class Search:
             return min(found, key=lambda plan: plan.peak)
         return replace(min(fitting, key=lambda plan: plan.time), gap=fitting[0].gap)
 
-    def _attempts(self, budget: float, deadline: float) -> Iterator[tuple[Choice, Found]]:
-        """The MILP first leaves room to prefetch a window ahead. Where that room is much of the budget it may be better
-        spent, so it tries without, and last with all communication counted as exposed."""
-        problem, milp, best = self.problem, self.milp, math.inf
-        for objective, lean in ((problem.time, False), (problem.time, True), (problem.blocking_time, True)):
-            to_beat = best * (1 - milp.gap) if objective is problem.time else math.inf
-            if (attempt := self._fitting(objective, lean, budget, deadline, to_beat, best == math.inf)) is None:
-                if lean:
-                    return
-                continue
-            yield attempt
-            choice, found = attempt
-            best = min(best, found.time)
-            if lean and found.time <= choice.objective * (1 + _CLOSE):
-                return
-            room = milp.peak(choice, False) - milp.peak(choice, True)
-            if not lean and (not choice.is_limited or room < _SMALL_ROOM * budget):
-                return
+    def _attempts(self, budget: float, deadline: float) -> list[_Attempt]:
+        """The MILP first leaves room to prefetch a window ahead. Where that room is dear it may be better spent, so it
+        tries without, and last with all communication counted as exposed. The first that is returned gives the gap."""
+        problem, milp = self.problem, self.milp
+        attempt = partial(self._fitting, budget=budget, deadline=deadline)
+        best = attempt(problem.time, lean=False, thorough=False)
+        others: list[_Attempt | None] = []
+        if best is None or self._room_is_dear(best.choice):
+            to_beat = best.found.time * (1 - milp.gap) if best else math.inf
+            if lean := attempt(problem.time, lean=True, thorough=best is None, to_beat=to_beat):
+                if lean.found.time > lean.choice.objective * (1 + _CLOSE):
+                    others.append(attempt(problem.blocking_time, lean=True, thorough=False))
+                best, beaten = (best, lean) if best and best.found.time <= lean.found.time else (lean, best)
+                others.append(beaten)
+        if best and not best.thorough and best.choice.gap > milp.gap:
+            best, others = attempt(problem.time, lean=best.lean, thorough=True), [best, *others]
+        return [found for found in (best, *others) if found]
+
+    def _room_is_dear(self, choice: Choice) -> bool:
+        room = self.milp.peak(choice, False) - self.milp.peak(choice, True)
+        return choice.is_limited and (self.milp.is_tiny or choice.byte_price * room > _CLOSE * choice.objective)
 
     def _fitting(
-        self, objective: Expr, lean: bool, budget: float, deadline: float, to_beat: float, thorough: bool
-    ) -> tuple[Choice, Found] | None:
-        milp, limit = self.milp, budget
+        self, objective: Expr, *, lean: bool, thorough: bool, budget: float, deadline: float, to_beat: float = math.inf
+    ) -> _Attempt | None:
+        milp, limit, thorough = self.milp, budget, thorough or self.milp.is_tiny
         for attempt in range(_TIGHTENINGS):
-            if (choice := milp.minimize(objective, lean, limit, deadline, to_beat, thorough or milp.is_tiny)) is None:
+            if (choice := milp.minimize(objective, lean, limit, deadline, to_beat, thorough)) is None:
                 break
             if (found := self._scheduled(choice, budget)).peak <= budget:
-                return choice, found
+                return _Attempt(choice, found, lean, thorough)
             limit = min(limit, milp.peak(choice, lean)) - (found.peak - budget) * 2**attempt
         return None
 

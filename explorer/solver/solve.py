@@ -16,6 +16,7 @@ from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.pauses import no_collection
 from explorer.plan.plan import Plan, Request
+from explorer.plan.rates import uses_tf32
 from explorer.plan.recipe import Recipe
 from explorer.progress import progress
 from explorer.schedule.pricing import Pricer, StepSettings
@@ -130,13 +131,15 @@ def _best(
     graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
 ) -> tuple[Request, Found]:
     """The fastest that fits, or else the smallest."""
+    if settings.tf32 and not uses_tf32(graph):  # so that flipping it builds nothing again
+        settings = replace(settings, tf32=False)
     if request.recipe and request.recompute != "auto":
         return request, priced_recipe(graph, cluster, settings, request)
     if request.recipe or request.target == "fsdp2":
         return best_stock(graph, cluster, settings, request, deadline)
     search = search_for(graph, cluster, settings, request)
     found = search.fastest(request.memory_budget, deadline)
-    return request, best_with_recipes(found, graph, cluster, settings, request, deadline)
+    return request, best_with_recipes(found, search, request, deadline)
 
 
 def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Search:
