@@ -70,7 +70,8 @@ def test_loading_and_replaying_need_only_torch(tmp_path):
         "1",
         "--check",
     ]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(DATA.parents[1])])}
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Largest relative error" in done.stdout, done.stderr
 
 

@@ -22,6 +22,7 @@ from explorer.solver import highs
 from explorer.solver.folding import segments_of
 from explorer.solver.recipes import RECIPES
 from explorer.solver.solve import estimate
+from explorer.solver.space import space_of
 from tests.architectures import small_config
 from tests.helpers import Step, h100s, least_memory, mlp_graph
 
@@ -318,6 +319,15 @@ def test_stopping_early_gives_a_plan_that_fits_and_an_honest_gap(graph, monkeypa
     early = explorer.solve(graph, h100s(4, 2), memory_budget="500MiB", time_limit=60)
     assert early.peak_memory <= early.memory_budget and math.isfinite(early.gap)
     assert early.step_time * (1 - early.gap) <= 1.01 * best.step_time
+
+
+def test_a_weight_is_stored_only_as_dtensor_cuts_it():
+    graph, cluster = mlp_graph(64, 12, 7, 12), h100s(3, 2)
+    space = space_of(graph, cluster, {}, "none", True)
+    weight = graph.parameters["net.0.weight"].node
+    layouts = {option.strategies[weight].outputs[0].dims for option in space.options[space.grouping.group_of[weight]]}
+    # With the inner axis first, 12 columns are even. DTensor and torch.chunk, axis by axis, part ways on 7 rows.
+    assert ((), (1, 0)) in layouts and ((0, 1), ()) in layouts and ((1, 0), ()) not in layouts
 
 
 def test_a_tied_weight_is_counted_once():

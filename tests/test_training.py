@@ -24,7 +24,8 @@ from explorer import ExplorerError
 from explorer.runtime.communication import Communication
 from explorer.runtime.launch import loopback_only
 from explorer.sharding.layout import Layout
-from explorer.training.dtensors import placements_of, storable
+from explorer.sharding.storable import storable
+from explorer.training.dtensors import placements_of
 from tests.helpers import h100s, random_plan, tight_plan
 from tests.training import (
     assert_close,

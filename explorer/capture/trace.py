@@ -13,8 +13,10 @@ from explorer.capture.rerun import Retrace
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.graph.dtypes import parse_dtype
+from explorer.pauses import no_collection
 
 
+@no_collection()
 def capture(
     model: nn.Module,
     args: Sequence[Any] | torch.Tensor = (),

@@ -10,6 +10,7 @@ from functools import cached_property
 from explorer.graph import ops
 from explorer.sharding.layout import Mesh
 from explorer.sharding.signature import Signature
+from explorer.sharding.storable import storable
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
 from explorer.solver.groups import Colour, Group, Grouping
 
@@ -78,7 +79,15 @@ def options_of(group: Group, signatures: dict[int, Signature], mesh: Mesh) -> It
         # A weight may be split by an inner axis first, so that one gather over the outer axis undoes the rest.
         starts = [axis for used in axes.values() for axis in used[1:]] if group.nodes[0].op == "parameter" else []
         for pieces, first_axis in itertools.product(itertools.product(*cuts), [0, *starts]):
-            yield Option(group, signatures, mesh, combination, dict(zip(axes, pieces, strict=True)), first_axis)
+            option = Option(group, signatures, mesh, combination, dict(zip(axes, pieces, strict=True)), first_axis)
+            if not first_axis or _is_storable(option):
+                yield option
+
+
+def _is_storable(option: Option) -> bool:
+    weight = option.group.nodes[0]
+    layout = option.strategies[weight.id].outputs[0]
+    return storable(layout, weight.shape, option.mesh) == layout
 
 
 def _distinct(pieces: tuple[int, ...], ranks: int) -> tuple[int, ...]:

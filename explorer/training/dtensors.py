@@ -1,9 +1,6 @@
 """Layouts as DTensor spells them."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,7 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from explorer.sharding.layout import Layout, Mesh, Shape
+from explorer.sharding.layout import Layout, Mesh
+from explorer.sharding.storable import stride_of
 
 
 def placements_of(layout: Layout, mesh: Mesh) -> list[Placement]:
@@ -19,7 +17,7 @@ def placements_of(layout: Layout, mesh: Mesh) -> list[Placement]:
     placements: list[Placement] = [Replicate()] * len(mesh)
     for dim, axes in enumerate(layout.dims):
         for axis in axes:
-            stride = _stride(axes, axis, mesh)
+            stride = stride_of(axes, axis, mesh)
             placements[axis] = _StridedShard(dim, split_factor=stride) if stride > 1 else Shard(dim)
     return placements
 
@@ -28,39 +26,3 @@ def as_dtensor(part: Tensor, layout: Layout, shape: Sequence[int], mesh: DeviceM
     strides = torch.empty(tuple(shape), device="meta").stride()
     placements = placements_of(layout, tuple(mesh.shape))
     return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
-
-
-def in_mesh_order(layout: Layout) -> Layout:
-    """The nearest layout that is plain `Shard` and `Replicate`."""
-    return Layout(tuple(tuple(sorted(axes)) for axes in layout.dims), (1,) * len(layout.dims))
-
-
-def storable(layout: Layout, shape: Shape, mesh: Mesh) -> Layout:
-    """`layout`, unless DTensor would cut the tensor elsewhere, as it does for some uneven strided shards."""
-    same = all(_cut_alike(size, axes, mesh) for size, axes in zip(shape, layout.dims, strict=True))
-    return layout if same and set(layout.units) <= {1} else in_mesh_order(layout)
-
-
-def _stride(axes: tuple[int, ...], axis: int, mesh: Mesh) -> int:
-    return math.prod(mesh[earlier] for earlier in axes[: axes.index(axis)] if earlier > axis)
-
-
-@cache
-def _cut_alike(size: int, axes: tuple[int, ...], mesh: Mesh) -> bool:
-    if list(axes) == sorted(axes) or size % math.prod(mesh[axis] for axis in axes) == 0:
-        return True
-
-    def chunk(rows: Sequence[int], count: int, index: int) -> Sequence[int]:
-        length = -(-len(rows) // count)
-        return rows[index * length : (index + 1) * length]
-
-    def cut(rows: Sequence[int], axis: int, index: int) -> list[int]:
-        stride = _stride(axes, axis, mesh)
-        return [row for piece in range(stride) for row in chunk(chunk(rows, stride, piece), mesh[axis], index)]
-
-    parts: list[Sequence[int]] = [range(size)]
-    for axis in sorted(axes):
-        parts = [cut(rows, axis, index) for rows in parts for index in range(mesh[axis])]
-    everyone = itertools.product(*(range(count if axis in axes else 1) for axis, count in enumerate(mesh)))
-    boxes = (Layout((axes,), (1,)).box((size,), mesh, coordinates) for coordinates in everyone)
-    return all(rows == list(range(size)[box]) for rows, (box,) in zip(parts, boxes, strict=True))

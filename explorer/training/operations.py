@@ -21,9 +21,10 @@ from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
 from explorer.schedule.pricing import StepSettings
 from explorer.sharding.layout import Layout, Shape, shape_of
+from explorer.sharding.storable import in_mesh_order
 from explorer.training.batches import Batches
 from explorer.training.carry import carry_over
-from explorer.training.dtensors import as_dtensor, in_mesh_order
+from explorer.training.dtensors import as_dtensor
 from explorer.training.outputs import Output, Part
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted

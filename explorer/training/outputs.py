@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from explorer.errors import ExplorerError
 from explorer.sharding.layout import Layout, Shape
-from explorer.training.dtensors import as_dtensor, in_mesh_order
+from explorer.sharding.storable import in_mesh_order
+from explorer.training.dtensors import as_dtensor
 from explorer.training.step import converted
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
 from explorer.runtime.checkpoints import Transforms
 from explorer.runtime.communication import Communication
+from explorer.sharding.storable import storable
 from explorer.training import sameness
 from explorer.training.batches import Arguments
 from explorer.training.calls import Calls, settings_of
-from explorer.training.dtensors import storable
 from explorer.training.ranks import Ranks
 from explorer.training.state import sharded_twin
 from explorer.training.twin import on_meta, twin
