@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from explorer.graph import Node, ops
+from explorer.graph import Node, Operand, ops
 from explorer.graph.calls import bind, call_torch
 from explorer.graph.dtypes import torch_dtype
 from explorer.runtime import banded, norms
@@ -127,6 +127,11 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
         args.update({name: shapes[0] for name in _SHAPE_ARGS if isinstance(args.get(name), tuple)})
     if "HxW" in args:  # a group norm
         args["N"] = shape_of(local.inputs[0])[0]
+    # These two are a third of a graph's nodes, and a method takes a fraction of the time of a call by keywords.
+    if node.op == ops.RESHAPE:
+        return lambda tensors: [tensors[0].reshape(shapes[0])]
+    if node.op == ops.PERMUTE:
+        return lambda tensors: [tensors[0].permute(args["dims"])]
     function: Callable[..., Sequence[Tensor]]
     if node.op in OWN_OPS:
         function = OWN_OPS[node.op](node, local)
@@ -135,10 +140,13 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
     else:
         function = partial(_torch_op, node.op)
 
+    varying = {name: arg for name, arg in args.items() if _has_operand(arg)}
+    function = partial(function, **{name: bind(arg, (), device) for name, arg in args.items() if name not in varying})
+
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
         if "HxW" in args:  # these kernels read raw memory
             tensors = [tensor.contiguous() for tensor in tensors]
-        results = function(**{name: bind(arg, tensors, device) for name, arg in args.items()})
+        results = function(**{name: bind(arg, tensors, device) for name, arg in varying.items()})
         # A device may keep a statistic in another precision than the trace did.
         return [
             r if r.dtype == dtype or _is_statistic(node, i) else r.to(dtype)
@@ -146,6 +154,10 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
         ]
 
     return run
+
+
+def _has_operand(arg: Any) -> bool:
+    return isinstance(arg, Operand) or (isinstance(arg, tuple) and any(map(_has_operand, arg)))
 
 
 def _is_statistic(node: Node, output: int) -> bool:
