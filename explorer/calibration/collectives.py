@@ -12,19 +12,16 @@ from torch import Tensor
 
 from explorer.hardware.calibration_file import CollectiveTime
 from explorer.hardware.network import COLLECTIVES, groups_along, span_of
-
-# torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+from explorer.runtime.staging import all_gather_flat, reduce_scatter_flat
 
 
 def _call(kind: str, whole: Tensor, group: Any, **options: Any) -> Any:
     """The result is allocated each time, as it is in a step."""
     part = whole[: len(whole) // group.size()]
     if kind == "all_gather":
-        return _all_gather(torch.empty_like(whole), part, group=group, **options)
+        return all_gather_flat(torch.empty_like(whole), part, group=group, **options)
     if kind == "reduce_scatter":
-        return _reduce_scatter(torch.empty_like(part), whole, group=group, **options)
+        return reduce_scatter_flat(torch.empty_like(part), whole, group=group, **options)
     if kind == "all_reduce":
         return dist.all_reduce(whole, group=group, **options)
     return dist.all_to_all_single(torch.empty_like(whole), whole, group=group, **options)

@@ -17,9 +17,9 @@ _ALIGNMENT = 8  # elements of a 16-bit row, for cuBLAS's fastest kernels
 def typical_step_error(cluster: Cluster) -> float:
     """The median relative error on published steps that were left out of the fit. docs/accuracy.md has the table.
 
-    Where the GPU has no measured step behind it, or the network is a guess, it is their 90th percentile instead.
+    Unless both steps and matmuls were measured on the GPU, and the network is known, it is their 90th percentile.
     """
-    checked = "steps" in cluster.gpu.measured and not cluster.network_is_assumed
+    checked = {"steps", "matmul bfloat16"} <= set(cluster.gpu.measured) and not cluster.network_is_assumed
     return FITTED["step_error"]["median" if checked else "p90"]
 
 
