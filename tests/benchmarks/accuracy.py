@@ -109,6 +109,7 @@ def photograph(page, picture):
 
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.set_default_timeout(240_000)
         tab.goto(page.resolve().as_uri())
         tab.locator(".main-svg").first.screenshot(path=picture)
 
