@@ -151,13 +151,20 @@ def _where(modules: list[str], plan: Plan) -> str:
     """Repeats are named once with their number, and a module after its sibling by its own name."""
     outline = outline_of(plan.graph)
     counts: Counter[Branch | str] = Counter(outline.branch_of.get(module, module) for module in modules)
+    if len(modules) <= _MOST_NAMED and all(modules) and not any(_is_whole(*pair) for pair in counts.items()):
+        return ", ".join(modules)
     names, stem = [], ""
     for branch, count in counts.items():
         name = branch if isinstance(branch, str) else branch.name or "the model's own ops"
         if isinstance(branch, Branch) and len(branch.paths) > 1:
-            name += f" ×{count}" if count == len(branch.paths) else f" in {count} of {len(branch.paths)}"
+            name += f" ×{count}" if _is_whole(branch, count) else f" in {count} of {len(branch.paths)}"
         names.append(name.removeprefix(stem))
         block = None if isinstance(branch, str) else branch.block
         stem = f"{block.name}." if block else ""
     rest = len(names) - _MOST_NAMED
     return ", ".join(names) if rest < 2 else f"{', '.join(names[:_MOST_NAMED])} and {rest} more"
+
+
+def _is_whole(branch: Branch | str, count: int) -> bool:
+    """Whether these are all the repeats of a module."""
+    return isinstance(branch, Branch) and count == len(branch.paths) > 1

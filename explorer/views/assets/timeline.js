@@ -42,9 +42,9 @@ class Timeline {
     const [unit, scale] = unitOf(BYTE_UNITS, timeline.peak);
     const top = Math.max(timeline.peak, views.plan.budget < 3 * timeline.peak ? views.plan.budget : 0);
     const lanes = LANE_HEIGHT * timeline.lanes.length;
-    const whole = lanes + MEMORY_HEIGHT + 44;
+    const whole = lanes + MEMORY_HEIGHT + 14;
     const layout = {
-      height: whole + 84,
+      height: whole + 116,
       barmode: "overlay",
       hovermode: "closest",
       uirevision: "legend",
@@ -68,7 +68,7 @@ class Timeline {
         range: [0, (1.14 * top) / scale],
         fixedrange: true,
       },
-      legend2: { ...LEGEND, y: MEMORY_HEIGHT / whole },
+      legend2: { ...LEGEND, yref: "container", y: 0 }, // under the plot, where it has room to wrap
     };
     const traces = [...this.bars(range), this.marks(range), ...this.memory(range, scale)];
     plot(views.part("timeline"), traces, layout, {
