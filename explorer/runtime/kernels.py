@@ -132,6 +132,8 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
         return lambda tensors: [tensors[0].reshape(shapes[0])]
     if node.op == ops.PERMUTE:
         return lambda tensors: [tensors[0].permute(args["dims"])]
+    if node.op == "aten.view_as_complex.default":
+        return lambda tensors: [_as_complex(tensors[0])]
     function: Callable[..., Sequence[Tensor]]
     if node.op in OWN_OPS:
         function = OWN_OPS[node.op](node, local)
@@ -154,6 +156,12 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
         ]
 
     return run
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    """A conversion may leave a pair's halves apart, or at an odd place in a bucket."""
+    aligned = pairs.stride(-1) == 1 and not any(n % 2 for n in (pairs.storage_offset(), *pairs.stride()[:-1]))
+    return torch.view_as_complex(pairs if aligned else pairs.clone(memory_format=torch.contiguous_format))
 
 
 def _has_operand(arg: Any) -> bool:
