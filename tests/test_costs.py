@@ -117,7 +117,7 @@ def test_the_host_limits_a_small_step_and_not_a_large_one():
         plan = explorer.solve(mlp_graph(*sizes), h100s(1), recipe="ddp")
         return plan.nodes().time[lambda time: time > 0], " ".join(plan.notes)
 
-    (small, said), (large, silent) = per_op(8, *[8] * 6), per_op(2**14, *[4096] * 6)
+    (small, said), (large, silent) = per_op(8, *[8] * 6), per_op(2**14, *[4096] * 5, 1)
     assert small.median() > 0.9 * H100.kernels.host and "launch rate" in said
     assert large.min() < H100.kernels.host and "launch rate" not in silent
 
