@@ -164,7 +164,7 @@ def scaled_dot_product_attention(
     if mask is not None:
         torch.broadcast_shapes(mask.shape, (*q.shape[:3], k.shape[2]))
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-    options = {"dropout_p": float(dropout_p), "is_causal": is_causal, "scale": scale}
+    options: dict[str, Any] = {"dropout_p": float(dropout_p), "is_causal": is_causal, "scale": scale}
     if mask is not None and not (dropout_p or is_causal) and mask.shape[2:] == (q.shape[2], k.shape[2]):
         options |= {"band": band} if (band := band_of(recorder.read(mask), recorder.builder.producer)) else {}
     out = _Attention.apply(recorder, options, q, k, v, mask)
