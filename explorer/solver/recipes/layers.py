@@ -1,7 +1,5 @@
-"""The layers that tensor parallelism can split, and whether the code between two of them can run on shards."""
+"""A graph's modules as tensor parallelism sees them: the layers that it can split, and the norms among them."""
 
-import math
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +8,6 @@ from explorer.solver.recipes.dims import Dims
 from explorer.solver.recipes.modules import Tree
 
 EMBEDDING = "explorer.embedding"
-# Between a head and its loss, DTensor runs these on split classes. It mixes with no plain tensor but the labels.
-_BEFORE_LOSS = {"to_copy", "clone", "reshape", "slice", "mul", "div", "tanh", "log_softmax", "pick"}
 
 
 class Layer(NamedTuple):
@@ -40,22 +36,6 @@ class Layer(NamedTuple):
         return 1 - self.out_dim if style == "row" else self.out_dim
 
 
-@dataclass
-class Region:
-    """What a layer's output features run through, until other layers sum over them or a loss picks from them.
-
-    `norms` are modules that apply one weight to every part, as to each head, with the dim on which the parts arrive.
-    """
-
-    colour: int
-    pieces: int = 0
-    columns: list[str] = field(default_factory=list)
-    rows: list[str] = field(default_factory=list)
-    norms: dict[str, int] = field(default_factory=dict)
-    ends_in_loss: bool = False
-    obstacle: str | None = None
-
-
 class Model:
     """What is known of a graph's modules, whatever the mesh."""
 
@@ -65,7 +45,6 @@ class Model:
         self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
         self.layer_of = {layer.node.id: layer for layer in found}
         self.memo: dict[object, Any] = {}
-        self._regions: dict[int, Region] = {}
 
     @cached_property
     def streams(self) -> set[int]:
@@ -133,78 +112,6 @@ class Model:
         for weight in filter(None, (layer.weight, layer.bias)):
             if others := [node for node in self.tree.weight_users(weight.name) if node.id not in self.layer_of]:
                 return f"{weight.name!r} is also used at {others[0].source}"
-        return None
-
-    def region(self, layer: Layer) -> Region:
-        colour = self.dims.colour(layer.weight.outputs[0], layer.out_dim)
-        if colour not in self._regions:
-            region = self._regions[colour] = Region(colour)
-            self._explore(region)
-        return self._regions[colour]
-
-    def _explore(self, region: Region) -> None:
-        graph, dims = self.graph, self.dims
-        nodes: dict[int, Node] = {}
-        for value, dim in dims.holders[region.colour]:
-            source = graph.producer[value.id]
-            users = self.tree.users(value.id)
-            if source.op == "parameter" and all(user.id in self.layer_of for user in users):
-                pass
-            elif not source.is_op:
-                region.obstacle = f"they meet {source.name!r}, which stays whole"
-            elif dims.signatures[source.id].outputs[source.outputs.index(value)][dim] is None:
-                region.obstacle = f"{ops.short_name(source.op)} at {source.source} makes them whole"
-            else:
-                nodes[source.id] = source
-            for user in users:
-                terms = [
-                    term for v, term in zip(user.inputs, dims.signatures[user.id].inputs, strict=True) if v is value
-                ]
-                if not user.is_op:
-                    region.obstacle = "the model returns them"
-                elif any(term[dim] is None for term in terms):
-                    region.obstacle = f"{ops.short_name(user.op)} at {user.source} needs them all"
-                nodes[user.id] = user
-            if region.obstacle:
-                return
-        region.ends_in_loss = any(node.op == "explorer.pick" for node in nodes.values())
-        for node in sorted(nodes.values(), key=lambda node: node.id):
-            region.obstacle = region.obstacle or self._visit(region, node)
-        if not region.obstacle and not region.rows and not region.ends_in_loss:
-            region.obstacle = "no layer sums over them"
-
-    def _visit(self, region: Region, node: Node) -> str | None:
-        signature, where = self.dims.signatures[node.id], f"{ops.short_name(node.op)} at {node.source}"
-        factors = [factor for factor, colour in self.dims.colours[node.id].items() if colour == region.colour]
-        if len(factors) != 1:
-            return f"{where} has them on two dims"
-        region.pieces = math.gcd(region.pieces, signature.sizes[factors[0]])
-        kept = all(factors[0] in term for term in signature.outputs)
-        if layer := self.layer_of.get(node.id):
-            if factors[0] not in signature.inputs[0 if layer.is_embedding else 1]:
-                return f"{where} has them as its rows"
-            (region.columns if kept else region.rows).append(layer.path)
-            if kept and region.ends_in_loss and not layer.is_stock:
-                return f"{layer.path!r} is not an nn.Linear"
-        elif region.ends_in_loss:
-            root, name = self.tree.call(""), ops.short_name(node.op)
-            if root is None or node.outputs[0].id >= root.stop:
-                return "the loss is taken outside the model"
-            users = [user.op for user in self.tree.users(node.outputs[0].id)]
-            plain = name != "log_softmax" or (len(node.shape) == 2 and users == ["explorer.pick"])
-            if name not in _BEFORE_LOSS or len(node.inputs) != 1 + (name == "pick") or not plain:
-                return f"{where} is more than a plain cross entropy"
-        elif not kept or factors[0] in signature.exchanged:
-            return f"{where} mixes them"
-        elif any(
-            v.id in self.learned and factors[0] not in t for v, t in zip(node.inputs, signature.inputs, strict=True)
-        ):
-            # Each rank has only a term of that tensor's gradient, and on plain tensors nothing adds them up.
-            given = self.norm_input(node.module)
-            dims = [d for d in range(len(given.shape)) if self.dims.colour(given, d) == region.colour] if given else []
-            if len(dims) != 1:
-                return f"{where} applies one learned tensor to them all"
-            region.norms[node.module] = dims[0]
         return None
 
     def norm_input(self, path: str) -> Value | None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from explorer.errors import ExplorerError
-from explorer.solver.recipes.layers import Layer, Model, Region
+from explorer.solver.recipes.layers import Layer, Model
 from explorer.solver.recipes.modules import enclosing, folded
 from explorer.solver.recipes.probe import why_not_local
+from explorer.solver.recipes.regions import Region, region_of
 from explorer.solver.recipes.sequence import split_sequence
 from explorer.solver.recipes.tensor_parallel import TensorParallel, Unsplittable
 
@@ -45,7 +46,7 @@ def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[str
         reasons: dict[str, str] = {}
         for layer in model.layers.values():
             if not layer.is_embedding and layer.path not in paired:
-                region = model.region(layer)
+                region = region_of(model, layer)
                 members = _members(region)
                 if reason := _obstacle(model, region, ranks):
                     reasons[layer.path] = reason
@@ -70,7 +71,7 @@ def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[str]]
         if style != "sequence" and (reason := model.why_not_split(path, style, ranks) or _untied(model, path, given)):
             raise ExplorerError(f"{path!r} can't be split by {style}: {reason}. Take it out of tensor_parallel.")
     for path in (path for path, style in given.items() if style == "column"):
-        region = model.region(model.layers[path])
+        region = region_of(model, model.layers[path])
         unlike = [f"{other!r} is not split by {s}" for other, s in _members(region).items() if given.get(other) != s]
         if reason := _obstacle(model, region, ranks) or next(iter(unlike), None):
             reasons[path] = reason
@@ -124,7 +125,7 @@ def _surviving(model: Model, paired: Styles, ranks: int, reasons: dict[str, str]
         return dict(paired)
     kinds: dict[str, Styles] = defaultdict(dict)
     for path in (path for path, style in paired.items() if style == "column"):
-        region = model.region(model.layers[path])
+        region = region_of(model, model.layers[path])
         kinds[folded(region.columns[0])] |= _members(region)
     surviving: Styles = {}
     for members in kinds.values():
@@ -147,7 +148,7 @@ def _lone_layers(model: Model, paired: Styles, ranks: int, extent: Extent) -> St
         block = enclosing(layer.path, blocks)
         if layer.path in paired or layer.path in styles:
             continue
-        is_vocabulary = layer.is_embedding or (block is None and model.region(layer).ends_in_loss)
+        is_vocabulary = layer.is_embedding or (block is None and region_of(model, layer).ends_in_loss)
         if not (extent.vocabulary if is_vocabulary else extent.lone_layers):
             continue
         if layer.weight.outputs[0].numel < _SMALL * largest[block] or not model.dims.factor(

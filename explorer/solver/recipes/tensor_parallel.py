@@ -9,6 +9,7 @@ from explorer.graph.modules import Resize
 from explorer.sharding.strategy import Split
 from explorer.solver.recipes.layers import Layer, Model
 from explorer.solver.recipes.modules import enclosing, lineage
+from explorer.solver.recipes.regions import region_of
 
 
 class Unsplittable(Exception):
@@ -39,7 +40,7 @@ class TensorParallel:
         self.model, self.styles, self.ranks = model, dict(styles), ranks
         self.layers = [layer for path, layer in model.layers.items() if path in styles]
         self.columns = {layer.node.id: layer for layer in self.layers if styles[layer.path] != "row"}
-        regions = [model.region(layer) for layer in self.layers if styles[layer.path] == "column"]
+        regions = [region_of(model, layer) for layer in self.layers if styles[layer.path] == "column"]
         self.local = {region.colour: region.pieces for region in regions}
         self.norms = {path: dim for region in regions for path, dim in region.norms.items()}
         self.weight_dims: dict[int, int] = {}
@@ -66,7 +67,7 @@ class TensorParallel:
         return self.model.dims.colour(layer.weight.outputs[0], 1 - layer.out_dim) in self.local
 
     def ends_in_loss(self, layer: Layer) -> bool:
-        return self.styles[layer.path] == "column" and self.model.region(layer).ends_in_loss
+        return self.styles[layer.path] == "column" and region_of(self.model, layer).ends_in_loss
 
     def find_entries(self) -> None:
         readers: dict[Value, list[Layer]] = defaultdict(list)
