@@ -19,7 +19,7 @@ from tests.helpers import TOLERANCE, Step, h100s, least_memory, mlp_graph, one_d
 from tests.stock_models import NASTY, build
 
 # The plan reduces the loss over all ranks, and gathers a split softmax's statistics where torch all-reduces them.
-SMALL = 2048
+SMALL = 8192
 
 
 def case(name, mesh=None, changes=None, dtype=None, by_hand=False, tight=False, **options):

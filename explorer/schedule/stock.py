@@ -75,13 +75,17 @@ def _forward(rewriter: Rewriter, parts: list[Section], units: Sequence[Unit]) ->
         entering[unit.first].append(unit)
         leaving[unit.last].insert(0, unit)
     ending = rewriter.gather(units[0], WEIGHT_STREAM) if units else []
+    last_buffer: list[int] = []
     for segment, part in enumerate(parts):
         for unit in entering[segment]:
             rewriter.section += ending
             ending = rewriter.gather(following[unit], WEIGHT_STREAM) if unit in following else []
+            if unit is units[-1] and rewriter.data_axes:  # no later gather frees its buffer, so the forward's end does
+                last_buffer = rewriter.flat_buffer(unit)
         rewriter.copy(part)
         for unit in leaving[segment]:
             rewriter.hold_weights(unit)
+    rewriter.hold(last_buffer)
     for unit in units:
         if not unit.reshards:
             rewriter.hold_weights(unit)

@@ -9,7 +9,7 @@ from explorer.graph import Node
 from explorer.schedule.buckets import bucketed
 from explorer.schedule.draft import Draft, Section
 from explorer.schedule.pricing import Conversion
-from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Wait
+from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Task, Wait
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 
@@ -151,6 +151,18 @@ class Rewriter:
 
     def hold_weights(self, unit: Unit) -> None:
         self.hold(self._gathered[self.draft.sources[node.id]] for node, _ in unit.weights)
+
+    def flat_buffer(self, unit: Unit) -> list[int]:
+        """Copies of the unit's gathered weights. They cost no time, and stand for the buffer that those came in."""
+        copies = []
+        for node, layout in unit.weights:
+            gathered = self._gathered[source := self.draft.sources[node.id]]
+            if self.buffers[source].layout != layout:
+                steps, nbytes = (Step("slice", self.data_axes, layout, layout),), self.buffers[gathered].nbytes
+                how = Conversion(steps, node.dtype, node.dtype, False, (Task("copy", 0.0),), nbytes, 0)
+                self.section.append(convert := self._convert(node.id, gathered, layout, how, "buffers"))
+                copies.append(convert.target)
+        return copies
 
     def gather(self, unit: Unit, stream: int) -> Section:
         """Start to gather the unit's weights. Returns what ends that. With nothing to gather they are copied."""

@@ -123,6 +123,10 @@ def _checkpoints(plan: Plan, layout: StockLayout) -> Lines:
             f"recompute({submodule(root, inner)}{', context_fn=selective' * layout.checkpoints[path]})"
             for path, inner in found.get(block, {}).items()
         ]
-        body += [f"{root}.compile()"] if plan.settings.compile and (block or not blocks) else []
+        body += (
+            [f"{root}.forward = torch.compile({root}.forward)"]
+            if plan.settings.compile and (block or not blocks)
+            else []
+        )
         bodies |= {block: body} if body else {}
     return loops(bodies)
