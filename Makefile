@@ -26,14 +26,14 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # Uses the machine's own Python, which has the CUDA build of torch.
 test-gpu:
 	$(PYTHON) -m pytest tests/test_gpu.py
 
 sweep: setup
-	$(BIN)/python -m pytest -m sweep
+	$(BIN)/python -m pytest -m sweep -n 2 --dist loadfile
 
 architectures: setup
 	$(BIN)/python -m tests.benchmarks.architectures docs/architectures.md
