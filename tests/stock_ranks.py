@@ -66,7 +66,8 @@ def run(case):
     mesh = init_device_mesh("cpu", tuple(case["mesh"].values()), mesh_dim_names=tuple(case["mesh"]))
     model = source["parallelize"](model, mesh)
     for axis in source["DATA_AXES"]:
-        batch = {key: x.chunk(mesh[axis].size())[mesh.get_local_rank(axis)].clone() for key, x in batch.items()}
+        size, rank = mesh[axis].size(), mesh.get_local_rank(axis)
+        batch = {key: x.chunk(size)[rank].clone() if torch.is_tensor(x) else x for key, x in batch.items()}
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     for _ in range(1 if isinstance(model, FSDPModule) else 2):  # DDP arranges its buckets after the first step
         optimizer.zero_grad()
