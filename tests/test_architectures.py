@@ -12,15 +12,14 @@ from explorer.sharding.signature import rule_for
 from tests.architectures import CORE, MORE, sharded_plan, small_call, small_config
 from tests.helpers import assert_matches, h100s, needs, one_device, replay_all
 
-
-@pytest.fixture(scope="module")
-def core_runs():
-    return dict(zip(CORE, replay_all([sharded_plan(name) for name in CORE]), strict=True))
+QUICK = ["llama", "gpt2", "bert", "resnet"]
 
 
-@pytest.mark.parametrize("name", CORE)
-def test_matches_one_device(name, core_runs):
-    assert_matches(one_device(*small_call(name, padded=True)), core_runs[name])
+@pytest.mark.parametrize("names", [QUICK, pytest.param([n for n in CORE if n not in QUICK], marks=pytest.mark.sweep)])
+def test_solved_plans_match_one_device(names):
+    for name, run in zip(names, replay_all([sharded_plan(name) for name in names]), strict=True):
+        print(name)
+        assert_matches(one_device(*small_call(name, padded=True)), run)
 
 
 @pytest.mark.parametrize("name", [*CORE, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE)])

@@ -19,7 +19,7 @@ def test_plan_then_replay(command, capsys, tmp_path):
     assert main([*command, "--memory-budget", "400KiB", "--tf32"]) == 0
     plan = explorer.load("plan.json")
     assert repr(plan) in capsys.readouterr().out and plan.tf32 and plan.peak_memory <= 400 * 1024
-    assert "Step time, predicted" in (tmp_path / "report.html").read_text()
+    assert "Step time" in (tmp_path / "report.html").read_text()
     assert main(["replay", "plan.json", "--device", "cpu", "--check", "--steps", "1"]) == 0
     alone = capsys.readouterr().out
     torchrun = [

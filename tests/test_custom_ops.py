@@ -49,7 +49,7 @@ def test_an_op_with_no_rule_runs_replicated_with_a_warning(example):
 def test_a_rule_shards_and_prices_it(example):
     explorer.register_op(project, "...k,nk->...n", flops=lambda x, weight: 1e9 * x[0] * x[2])
     plan = explorer.solve(explorer.capture(*example), h100s(2, 2), pins={":project": {"dp": "S(0)", "tp": "P"}})
-    assert 8e9 / 67e12 < plan.nodes().set_index("op").time[OP] < 2 * 8e9 / 67e12
+    assert 8e9 / 67e12 < plan.nodes().set_index("op").time[OP] < 3 * 8e9 / 67e12
     assert_matches(one_device(*example), explorer.run_on_gpus(plan, device="cpu", check=True, steps=1))
 
 

@@ -29,7 +29,8 @@ from explorer.schedule.track import Track
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 from tests.architectures import small_config
-from tests.helpers import h100s, mlp_graph, random_decisions
+from tests.helpers import h100s, mlp_graph, random_decisions, random_plan
+from tests.models import call
 
 LAYOUT = Layout.replicated(1)
 REDUCE = (Step("all_reduce", (0,), LAYOUT._replace(partial=(0,)), LAYOUT),)
@@ -158,6 +159,12 @@ def test_buckets_and_prefetch_stay_within_the_budget_for_any_decisions(seed, sla
     program = arrange(draft, peak * slack)
     assert_dependencies_hold(program, graph)
     assert measured(program)[1] <= peak * slack and measured(program)[0] <= time
+
+
+def test_a_gradient_that_waits_for_its_bucket_is_not_overwritten():
+    graph = explorer.capture(*call("batch_norms"))
+    for seed in range(12):
+        assert_dependencies_hold(random_plan(graph, h100s(2), random.Random(seed)).program, graph)
 
 
 def timed(*items):

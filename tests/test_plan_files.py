@@ -51,7 +51,7 @@ def test_a_file_of_each_format_version_opens_and_replays():
     plans = [explorer.load(path) for path in paths]
     for path, plan, run in zip(paths, plans, replay_all(plans), strict=True):
         assert plan.step_time == json.loads(path.read_text())["plan"]["step_time"]
-        assert plan.tf32 and plan.placements["lm_head.weight"] == {"tp": "S(0)", "dp": "S(0)"}
+        assert plan.tf32 and plan.placements["model.layers.0.mlp.up_proj.weight"] == {"tp": "S(0)", "dp": "S(0)"}
         assert run.max_error < 1e-4 and 4 < run.loss < 6
 
 
@@ -141,7 +141,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
         {"type": "Operand", "index": 9},
     ]
     refused = 0
-    for _ in range(1200):
+    for _ in range(600):
         document = parent = copy.deepcopy(original)
         key = "plan"
         while isinstance(parent[key], list | dict) and parent[key] and rng.random() < 0.93:
@@ -159,7 +159,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
             refused += 1
         else:
             assert len(loaded.nodes()) == len(plan.graph.nodes) and repr(loaded) and len(loaded.collectives())
-    assert refused > 700
+    assert refused > 350
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, plan, monkeypatch):

@@ -72,7 +72,16 @@ def plan_from(document: Any, path: Path) -> Plan:
             raise ValueError("it has no format version")
         plan = decoder(Plan)(document["plan"])
         check_plan(plan)
-    except (ExplorerError, ValueError, TypeError, KeyError, RecursionError) as error:
+        repr(plan)  # this reads what the checks do not: ops' arguments, and the GPU's constants
+    except (
+        ExplorerError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {_AGAIN}") from error
     return plan

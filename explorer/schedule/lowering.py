@@ -146,7 +146,7 @@ class _Lowering:
         self.instructions.append(Store(node.id, buffer, self.pricer.store(node, layout)))
 
     def _reduce_in_place(self, sources: dict[int, int]) -> None:
-        """An all-reduce needs no clone of a tensor that dies with it."""
+        """An all-reduce needs no clone of a tensor that dies with it, unless that is a gradient: a bucket may read it later."""
         if not self.all_reduces:
             return
         last = last_uses(self.graph, self.instructions, sources.values(), self.pricer.settings.grad_accum)
@@ -155,7 +155,7 @@ class _Lowering:
             while owner in self.bases and self.bases[owner][1].op == ops.RESHAPE:
                 owner = self.bases[owner][0]
             layouts = self.buffers[convert.source].layout, self.buffers[convert.target].layout
-            if owner not in self.bases and last[owner] == position:
+            if owner not in self.bases and last[owner] == position and self.buffers[owner].kind == "activations":
                 how = self.pricer.use(value, *layouts, overwrites=True)
                 assert how is not None
                 self.instructions[position] = replace(convert, overwrites=True, scratch=how.scratch, tasks=how.tasks)
