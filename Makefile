@@ -31,6 +31,8 @@ test: setup
 # Uses the machine's own Python, which has the CUDA build of torch.
 test-gpu:
 	$(PYTHON) -m pytest tests/test_gpu.py
+	@if $(PYTHON) -c 'import cvxpy, transformers' 2>/dev/null; then $(PYTHON) -m pytest -m gpu tests/test_training.py; \
+	else echo 'Skipping the test of training on GPUs: it needs the solver and transformers.'; fi
 
 sweep: setup
 	$(BIN)/python -m pytest -m sweep -n 2 --dist loadfile

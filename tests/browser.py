@@ -28,7 +28,7 @@ def chromium():
 
 
 def watched_page(browser, **options):
-    """A page at a laptop's width. Its `problems` are its errors and warnings, and `requests_made` all that it fetched."""
+    """A page at a laptop's width. `problems` has its errors and warnings, and `requests_made` all that it fetched."""
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
     page.set_default_timeout(PATIENCE)
     page.problems, page.requests_made = [], []

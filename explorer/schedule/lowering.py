@@ -146,7 +146,7 @@ class _Lowering:
         self.instructions.append(Store(node.id, buffer, self.pricer.store(node, layout)))
 
     def _reduce_in_place(self, sources: dict[int, int]) -> None:
-        """An all-reduce needs no clone of a tensor that dies with it, unless that is a gradient: a bucket may read it later."""
+        """An all-reduce needs no clone of a tensor that dies with it. A gradient may not: its bucket reads it later."""
         if not self.all_reduces:
             return
         last = last_uses(self.graph, self.instructions, sources.values(), self.pricer.settings.grad_accum)
