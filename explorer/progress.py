@@ -26,7 +26,7 @@ class Progress:
 def progress(title: str, total: int) -> Iterator[Progress]:
     """A thread draws the bar, so that it appears and ticks during one long step too."""
     state, finished = Progress(), threading.Event()
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    watched = _has_kernel() or (sys.stderr is not None and sys.stderr.isatty())
     if not watched or threading.current_thread() is not threading.main_thread() or not _shown.acquire(blocking=False):
         yield state
         return
@@ -40,13 +40,17 @@ def progress(title: str, total: int) -> Iterator[Progress]:
         drawer.join()
 
 
+def _has_kernel() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def _draw(title: str, total: int, state: Progress, finished: threading.Event) -> None:
     began = time.monotonic()
     if finished.wait(DELAY):
         return
     from tqdm import tqdm
 
-    show = _in_notebook() if "ipykernel" in sys.modules else _in_terminal()
+    show = _in_notebook() if _has_kernel() else _in_terminal()
     plain = not (getattr(sys.stderr, "encoding", None) or "utf").lower().startswith("utf")
     while not finished.is_set():
         figures = min(state.done, total), total, time.monotonic() - began

@@ -148,8 +148,8 @@ def test_a_frontiers_controls_work_with_no_python(page, tmp_path):
     expect(step_time(page)).to_have_text(format_time(with_tf32.step_time))
     expect(part(page, "timeline-caption")).to_contain_text(f"in {format_time(with_tf32.step_time)}")
     page.get_by_role("checkbox", name="tf32").uncheck()
-    click_on(page, part(page, "curve").locator(".scatterlayer .trace").last.locator(".point").nth(1))
-    expect(page.locator("[data-control=budget]")).to_have_text(format_bytes(plans[1].memory_budget))
+    click_on(page, part(page, "curve").locator(".scatterlayer .trace").last.locator(".point").last)
+    expect(page.locator("[data-control=budget]")).to_have_text(format_bytes(plans[-1].memory_budget))
 
 
 def test_a_click_picks_a_mesh(page, tmp_path):

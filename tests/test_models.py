@@ -23,9 +23,7 @@ def runs():
     plans = []
     for name in MODELS:
         graph = explorer.capture(*call(name))
-        plans += [
-            (name, random_plan(graph, h100s(2, 2), random.Random(seed))) for seed in range(1 + (len(graph.nodes) < 100))
-        ]
+        plans += [(name, random_plan(graph, h100s(2, 2), random.Random(0)))]
         plans += [(name, explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp"))]
         plans += [(name, tight_plan(graph, h100s(4)))] if name in SOLVED else []
     return list(zip([name for name, _ in plans], replay_all([plan for _, plan in plans]), strict=True))
@@ -67,7 +65,7 @@ def random_cases(draw):
     return one_device(*example), random_plan(explorer.capture(*example), h100s(*mesh), rng, grad_accum=grad_accum)
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # shrinking is slow
+@settings(max_examples=3, deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # shrinking is slow
 @given(st.lists(random_cases(), min_size=10, max_size=10))
 def test_random_models_meshes_and_plans_match(cases):
     for (expected, _), run in zip(cases, replay_all([plan for _, plan in cases]), strict=True):

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ FORMAT = "explorer-plan"
 # in `load`, and add a file of the new version to tests/data.
 VERSION = 1
 MAX_BYTES = 256 * 2**20
+_DAMAGE = (ExplorerError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _AGAIN = "Copy it again, or write it anew with plan.save()."
 
 
@@ -62,26 +65,25 @@ def read_document(path: Path) -> Any:
 def plan_from(document: Any, path: Path) -> Plan:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ExplorerError(f"{path} is not a plan. Pass the file that plan.save() wrote.")
+    with checking(document, path, VERSION, _AGAIN):
+        plan = decoder(Plan)(document["plan"])
+        check_plan(plan)
+        repr(plan)  # this reads what the checks do not: ops' arguments, and the GPU's constants
+    return plan
+
+
+@contextmanager
+def checking(document: dict[str, Any], path: Path, newest: int, fix: str) -> Iterator[None]:
+    """Refuses a document that is too new, and reports what goes wrong in decoding it as damage."""
     version = document.get("version")
-    if type(version) is int and version > VERSION:
+    if type(version) is int and version > newest:
         raise ExplorerError(
-            f"{path} has format version {version}, newer than the {VERSION} that this Explorer reads. Upgrade Explorer."
+            f"{path} has format version {version}, newer than the {newest} that this Explorer reads. Upgrade Explorer."
         )
     try:
         if type(version) is not int or version < 1:
             raise ValueError("it has no format version")
-        plan = decoder(Plan)(document["plan"])
-        check_plan(plan)
-        repr(plan)  # this reads what the checks do not: ops' arguments, and the GPU's constants
-    except (
-        ExplorerError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+        yield
+    except _DAMAGE as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {_AGAIN}") from error
-    return plan
+        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {fix}") from error

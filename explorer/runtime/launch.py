@@ -63,7 +63,7 @@ def on_ranks(
                 "utf-8", "replace"
             )
             why = why or f"The process that started them ended with code {launcher.returncode}."
-            raise ExplorerError(f"the replay stopped, and all ranks were ended. {why}")
+            raise ExplorerError(f"the work stopped, and all ranks were ended. {why}")
         return pickle.loads((folder / "result").read_bytes())
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
 from explorer.plan.codec import decoder, encode
-from explorer.plan.file import MAX_BYTES, document_of, plan_from, read_document
+from explorer.plan.file import MAX_BYTES, checking, document_of, plan_from, read_document
 from explorer.plan.plan import Plan
 from explorer.runtime.run import Run
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
@@ -66,17 +66,7 @@ def load(path: str | os.PathLike[str]) -> Plan | Run:
 
 
 def _run_from(document: dict[str, Any], path: Path) -> Run:
-    version = document.get("version")
-    if type(version) is int and version > VERSION:
-        raise ExplorerError(
-            f"{path} has format version {version}, newer than the {VERSION} that this Explorer reads. Upgrade Explorer."
-        )
-    try:
-        if type(version) is not int or version < 1:
-            raise ValueError("it has no format version")
+    with checking(document, path, VERSION, "Copy it again, or replay the plan anew."):
         result, plan = decoder(Result)(document["run"]), document["plan"]
         result.check()
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. Copy it again, or replay the plan anew.") from error
     return Run(**vars(result), plan=plan_from(plan, path))

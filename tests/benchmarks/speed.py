@@ -6,7 +6,6 @@ is outside both the unit and the cases; importing cvxpy is inside.
 
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -171,8 +170,8 @@ def run(case):
 
 
 def main(cases):
-    unit = statistics.median(run("unit")[0]["seconds"] for _ in range(1 if cases else 3))
-    print(f"One plain trace takes {unit:.2f} s.\n")
+    unit = min(run("unit")[0]["seconds"] for _ in range(3))
+    print(f"One plain trace takes {unit:.2f} s, the least of three.\n")
     print("| Work | Traces | Peak GiB | Gap | Variables | Stages, in seconds |\n| --- | --- | --- | --- | --- | --- |")
     for case in cases or list(CASES)[1:]:
         for found in run(case):
