@@ -124,7 +124,7 @@ def test_a_file_of_each_version_gives_its_own_times_back_and_survives_a_plan_fil
     cluster, measured = explorer.Cluster(FIXTURE, {"x": 2}), read_calibration(FIXTURE)
     matmuls = [row for row in measured.kernels if row.kind == "matmul"]
     errors = sorted(abs(cluster.matmul_time(*row.dims[1:], row.dtype) / row.seconds - 1) for row in matmuls)
-    assert errors[len(errors) // 2] < 0.25
+    assert errors[len(errors) // 2] < 0.2
     for kind in COLLECTIVES:
         last = max((row for row in measured.collectives if row.kind == kind), key=lambda row: row.nbytes)
         assert cluster.collective_time(kind, last.nbytes, "x") == pytest.approx(last.seconds)
