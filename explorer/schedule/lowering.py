@@ -114,7 +114,9 @@ class _Lowering:
     def _fetch(self, node: Node, value: Value, layout: Layout, window: int) -> int:
         """The buffer that has `value` in `layout`. Users in one window share a conversion."""
         source = self.current[value.id]
-        if (how := self.pricer.use(value, self.buffers[source].layout, layout)) is None:
+        if (buffer := self.buffers[source]).layout == layout and buffer.kind != "weights":  # the usual case
+            return source
+        if (how := self.pricer.use(value, buffer.layout, layout)) is None:
             return source
         if (value.id, layout) not in self.copies[window]:
             kind: MemoryKind = "buffers" if self.pricer.is_weight(value) else "activations"

@@ -1,6 +1,5 @@
 """The named recipes as rivals of the search: the MILP is a model, so one that fits may turn out faster."""
 
-import contextlib
 import math
 import time
 from dataclasses import replace
@@ -11,6 +10,7 @@ from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
 from explorer.plan.plan import Request
 from explorer.schedule.pricing import OPTIMIZERS, StepSettings
+from explorer.solver.cache import cached
 from explorer.solver.found import Found
 from explorer.solver.search import Search
 from explorer.solver.stock import priced_recipe
@@ -51,13 +51,32 @@ def best_with_recipes(found: Found, search: Search, request: Request, deadline: 
         for policy in allowed if fits else allowed[::-1]:
             if time.monotonic() >= deadline:
                 return best
-            with contextlib.suppress(ExplorerError):  # the recipe does not apply to this model
-                rival = priced_recipe(graph, cluster, settings, replace(request, recipe=name, recompute=policy))
-                beaten = rival.time >= best.time if fits else rival.peak > budget
+            asked = replace(request, recipe=name, recompute=policy)
+            if (figures := _figures(graph, cluster, settings, asked)) is None:
+                continue
+            peak, step_time = figures
+            beaten = step_time >= best.time if fits else peak > budget
+            if (max(peak, budget), step_time) < rank(best):
+                rival = priced_recipe(graph, cluster, settings, asked)
                 best = min(best, Found(rival.program, rival.simulation, found.gap), key=rank)
-                if beaten:
-                    break
+            if beaten:
+                break
     return best
+
+
+def _figures(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> tuple[int, float] | None:
+    """A recipe's peak and time. Those that use all axes alike have the same on every mesh of the same GPUs."""
+
+    def make() -> tuple[int, float] | None:
+        try:
+            found = priced_recipe(graph, cluster, settings, request)
+        except ExplorerError:  # the recipe does not apply to this model
+            return None
+        return found.peak, found.time
+
+    mesh = cluster.n_gpus if request.recipe in ("ddp", "fsdp") else cluster.shape
+    hardware = cluster.gpu, cluster.gpus_per_node, cluster.network, cluster.link
+    return cached(graph, "rivals", (mesh, hardware, settings, request.recipe, request.recompute), make, keep=256)
 
 
 def state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:

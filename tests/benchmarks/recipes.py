@@ -21,7 +21,7 @@ def main():
         loosest = explorer.solve(graph, CLUSTER)
         recipes, least = list(recipe_plans(loosest)), least_memory(graph, CLUSTER)
         # A recipe is at its best when the budget is just its own peak.
-        budgets = {plan.peak_memory for plan in recipes} | {least, *range(20 * GIB, 80 * GIB, 10 * GIB)}
+        budgets = {plan.peak_memory for plan in recipes} | {1.01 * least, *range(20 * GIB, 80 * GIB, 10 * GIB)}
         for budget in sorted(b for b in budgets if least <= b <= loosest.memory_budget):
             plan = explorer.solve(graph, CLUSTER, memory_budget=budget)
             best = min((r for r in recipes if r.peak_memory <= budget), key=lambda r: r.step_time, default=None)
