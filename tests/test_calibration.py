@@ -175,6 +175,7 @@ def test_calibrate_checks_its_arguments_before_it_measures(options, message):
         explorer.calibrate(**options)
 
 
+@pytest.mark.sweep
 def test_calibrate_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

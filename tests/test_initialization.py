@@ -246,6 +246,7 @@ def loss_from_the_hub(plan, config, batch):
         return call(model.eval(), **batch).loss.item()
 
 
+@pytest.mark.sweep
 def test_smollm2_has_the_loss_that_transformers_gives():
     try:
         reference = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

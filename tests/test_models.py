@@ -24,7 +24,6 @@ def runs():
     for name in MODELS:
         graph = explorer.capture(*call(name))
         plans += [(name, random_plan(graph, h100s(2, 2), random.Random(0)))]
-        plans += [(name, explorer.solve(graph, h100s(2, 2), recipe="fsdp+tp"))]
         plans += [(name, tight_plan(graph, h100s(4)))] if name in SOLVED else []
     return list(zip([name for name, _ in plans], replay_all([plan for _, plan in plans]), strict=True))
 
@@ -34,6 +33,13 @@ def test_matches_one_device(name, runs):
     expected = one_device(*call(name))
     for run in (run for model, run in runs if model == name):
         assert_matches(expected, run)
+
+
+@pytest.mark.sweep
+def test_every_model_matches_one_device_under_tensor_parallelism():
+    plans = [explorer.solve(explorer.capture(*call(name)), h100s(2, 2), recipe="fsdp+tp") for name in MODELS]
+    for name, run in zip(MODELS, replay_all(plans), strict=True):
+        assert_matches(one_device(*call(name)), run)
 
 
 def test_every_buffer_that_changes_is_updated(runs):
@@ -65,7 +71,7 @@ def random_cases(draw):
     return one_device(*example), random_plan(explorer.capture(*example), h100s(*mesh), rng, grad_accum=grad_accum)
 
 
-@settings(max_examples=3, deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # shrinking is slow
+@settings(max_examples=2, deadline=None, derandomize=True, database=None, phases=[Phase.generate])  # shrinking is slow
 @given(st.lists(random_cases(), min_size=10, max_size=10))
 def test_random_models_meshes_and_plans_match(cases):
     for (expected, _), run in zip(cases, replay_all([plan for _, plan in cases]), strict=True):

@@ -156,6 +156,11 @@ class Graph:
         """The node that makes each value, by the value's id."""
         return {value.id: node for node in self.nodes for value in node.outputs}
 
+    @cached_property
+    def views(self) -> frozenset[int]:
+        """The ids of the nodes that are views."""
+        return frozenset(node.id for node in self.nodes if node.is_view)
+
     def value(self, value_id: int) -> Value:
         return next(value for value in self.producer[value_id].outputs if value.id == value_id)
 

@@ -47,7 +47,8 @@ def finish(draft: Draft) -> Program:
 
 def views_in(graph: Graph, instructions: Iterable[Instruction]) -> dict[int, int]:
     """Each buffer that is a view, to the buffer that it is a view of."""
-    return {i.outputs[0]: i.inputs[0] for i in instructions if type(i) is Compute and graph.nodes[i.node].is_view}
+    views = graph.views
+    return {i.outputs[0]: i.inputs[0] for i in instructions if type(i) is Compute and i.node in views}
 
 
 def last_uses(

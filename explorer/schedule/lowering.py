@@ -48,7 +48,9 @@ class _Lowering:
         for node in graph.nodes:
             if node.op in ops.SOURCES:
                 kind: MemoryKind = "activations" if node.op in ("input", "output_gradient") else "weights"
-                (sources[node.id],) = self._outputs(node, kind)
+                (value,), (layout,) = node.outputs, self.decisions.strategies[node.id].outputs
+                buffer = self._allocate(value, layout, pricer.nbytes(value, layout), kind)
+                sources[node.id] = self.current[value.id] = buffer
         for index, window in enumerate(self.windows):
             for node in self._active(index):
                 self._gradient(node, index) if node.op == "gradient" else self._run(node, index)
@@ -94,13 +96,6 @@ class _Lowering:
         self.buffers.append(Buffer(value.id, layout, nbytes, kind))
         return len(self.buffers) - 1
 
-    def _outputs(self, node: Node, kind: MemoryKind) -> tuple[int, ...]:
-        for value, layout in zip(node.outputs, self.decisions.strategies[node.id].outputs, strict=True):
-            self.current[value.id] = self._allocate(
-                value, layout, 0 if node.is_view else self.pricer.nbytes(value, layout), kind
-            )
-        return tuple(self.current[value.id] for value in node.outputs)
-
     def _convert(self, node: Node, value: Value, layout: Layout, how: Conversion, kind: MemoryKind, window: int) -> int:
         source, target = self.current[value.id], self._allocate(value, layout, how.nbytes, kind)
         self.window[target] = window
@@ -132,7 +127,11 @@ class _Lowering:
             self.instructions.append(Store(node.id, inputs[0], self.pricer.store(node, strategy.inputs[0])))
             return
         again = self.windows[window].backward and node.phase == "forward"
-        outputs, tasks = self._outputs(node, "activations"), self.pricer.node(node, strategy)
+        _, made, tasks = self.pricer.run(node, strategy)
+        outputs = tuple(range(len(self.buffers), len(self.buffers) + len(made)))
+        for index, buffer in zip(outputs, made, strict=True):
+            self.current[buffer.value] = index
+        self.buffers += made
         self.instructions.append(Compute(node.id, tuple(inputs), outputs, strategy.exchange, again, tasks))
         if node.is_view:
             self.bases[outputs[0]] = inputs[0], node

@@ -11,7 +11,7 @@ from explorer.hardware.compute import kernel_time, streaming_time
 from explorer.hardware.fusion import fuse
 from explorer.hardware.host import host_wait
 from explorer.hardware.work import work_of
-from explorer.schedule.program import Task
+from explorer.schedule.program import Buffer, Task
 from explorer.sharding.conversion import Step, steps_between
 from explorer.sharding.layout import Layout, Shape, ranks
 from explorer.sharding.strategy import Strategy
@@ -55,6 +55,7 @@ class Pricer:
         self._numel: dict[tuple[Layout, Shape], int] = {}
         self._nodes: dict[Any, tuple[Task, ...]] = {}
         self._conversions: dict[Any, Conversion] = {}
+        self._last: dict[int, tuple[Strategy, tuple[Buffer, ...], tuple[Task, ...]]] = {}
 
     def is_weight(self, value: Value) -> bool:
         return value.id in self._stored
@@ -69,6 +70,16 @@ class Pricer:
 
     def nbytes(self, value: Value, layout: Layout) -> int:
         return self.numel(value.shape, layout) * itemsize(self.stored_dtype(value))
+
+    def run(self, node: Node, strategy: Strategy) -> tuple[Strategy, tuple[Buffer, ...], tuple[Task, ...]]:
+        """An op's outputs and tasks. A new budget leaves most strategies as they were, so the last is remembered."""
+        if (last := self._last.get(node.id)) is None or last[0] is not strategy:
+            outputs = tuple(
+                Buffer(value.id, layout, 0 if node.is_view else self.nbytes(value, layout), "activations")
+                for value, layout in zip(node.outputs, strategy.outputs, strict=True)
+            )
+            self._last[node.id] = last = strategy, outputs, self.node(node, strategy)
+        return last
 
     def node(self, node: Node, strategy: Strategy) -> tuple[Task, ...]:
         if node.is_view or not node.is_op:
