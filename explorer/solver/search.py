@@ -17,6 +17,7 @@ from explorer.solver.space import Space
 
 _TIGHTENINGS = 6
 _CLOSE = 0.005
+_MISLED = 1.05
 
 
 class _Attempt(NamedTuple):
@@ -52,7 +53,11 @@ class Search:
                 found += self._near_the_least(budget, deadline, alone=not attempts)
         if not (fitting := [plan for plan in found if plan.peak <= budget]):
             return min(found, key=lambda plan: plan.peak)
-        return replace(min(fitting, key=lambda plan: plan.time), gap=fitting[0].gap)
+        first, best = fitting[0], min(fitting, key=lambda plan: plan.time)
+        if best is first:
+            return best
+        bound = first.time * (1 - (first.gap or 0.0))
+        return replace(best, gap=max(1 - bound / best.time, 0.0))
 
     def _attempts(self, budget: float, deadline: float) -> list[_Attempt]:
         """The MILP first leaves room to prefetch a window ahead. Where that room is dear it may be better spent, so it
@@ -107,4 +112,7 @@ class Search:
 
     def _scheduled(self, choice: Choice, budget: float) -> Found:
         program = arrange(lower(self.space.windows, self.problem.decisions(choice.solution), self.pricer), budget)
-        return Found(program, simulate(program, self.pricer.settings.grad_accum), choice.gap)
+        simulation = simulate(program, self.pricer.settings.grad_accum)
+        if simulation.step_time > choice.objective * _MISLED:  # then the gap within the model proves little
+            choice = replace(choice, objective=simulation.step_time)
+        return Found(program, simulation, choice.gap)
