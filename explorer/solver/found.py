@@ -26,6 +26,10 @@ class Found:
     def peak(self) -> int:
         return sum(self.simulation.peak.values())
 
+    def gap_of(self, other: "Found") -> float:
+        """The gap of another plan against this one's bound."""
+        return max(1 - self.time * (1 - (self.gap or 0.0)) / other.time, 0.0) if other.time else 0.0
+
     @property
     def time(self) -> float:
         return self.simulation.step_time

@@ -58,7 +58,7 @@ def best_with_recipes(found: Found, search: Search, request: Request, deadline: 
             beaten = step_time >= best.time if fits else peak > budget
             if (max(peak, budget), step_time) < rank(best):
                 rival = priced_recipe(graph, cluster, settings, asked)
-                best = min(best, Found(rival.program, rival.simulation, found.gap), key=rank)
+                best = min(best, Found(rival.program, rival.simulation, found.gap_of(rival)), key=rank)
             if beaten:
                 break
     return best

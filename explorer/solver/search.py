@@ -54,10 +54,7 @@ class Search:
         if not (fitting := [plan for plan in found if plan.peak <= budget]):
             return min(found, key=lambda plan: plan.peak)
         first, best = fitting[0], min(fitting, key=lambda plan: plan.time)
-        if best is first:
-            return best
-        bound = first.time * (1 - (first.gap or 0.0))
-        return replace(best, gap=max(1 - bound / best.time, 0.0))
+        return best if best is first else replace(best, gap=first.gap_of(best))
 
     def _attempts(self, budget: float, deadline: float) -> list[_Attempt]:
         """The MILP first leaves room to prefetch a window ahead. Where that room is dear it may be better spent, so it
