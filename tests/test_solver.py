@@ -10,6 +10,8 @@ from torch import nn
 
 import explorer
 from explorer.graph import ops
+from explorer.graph.folding import segments_of
+from explorer.plan.recipe import RECIPES
 from explorer.schedule.arrange import arrange
 from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer, StepSettings
@@ -19,8 +21,6 @@ from explorer.schedule.windows import windows_of
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Strategy, all_strategies
 from explorer.solver import highs
-from explorer.solver.folding import segments_of
-from explorer.solver.recipes import RECIPES
 from explorer.solver.solve import estimate
 from explorer.solver.space import space_of
 from tests.architectures import small_config

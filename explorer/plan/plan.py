@@ -167,7 +167,7 @@ class Plan:
 
     def to_torch(self) -> str:
         """For a recipe or `target="fsdp2"`: Python source that imports only torch."""
-        from explorer.views.torch_source import to_torch
+        from explorer.fsdp2.source.to_torch import to_torch
 
         return to_torch(self)
 

@@ -11,11 +11,10 @@ from explorer.errors import ExplorerError, one_of, positive_int
 from explorer.graph import Graph
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import GPU, Cluster
+from explorer.plan.pins import normalize_pins
 from explorer.plan.plan import Request
-from explorer.plan.recipe import Recipe
+from explorer.plan.recipe import RECIPES, Recipe
 from explorer.schedule.pricing import OPTIMIZERS, StepSettings
-from explorer.solver.pins import normalize_pins
-from explorer.solver.recipes import RECIPES
 from explorer.solver.space import RECOMPUTE
 from explorer.units import parse_bytes
 

@@ -12,13 +12,13 @@ from explorer.graph import Graph, Node
 from explorer.plan.choices import placed
 from explorer.plan.headline import percent
 from explorer.plan.outline import outline_of
+from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Plan
 from explorer.plan.roles import node_layouts
 from explorer.progress import progress
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import all_strategies
 from explorer.solver.again import solve_again
-from explorer.solver.pins import Pins, pinned_nodes
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:

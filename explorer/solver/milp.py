@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from explorer.plan.candidate import OutOfTime
 from explorer.solver.formulation import Formulation
-from explorer.solver.found import OutOfTime
 from explorer.solver.highs import Answer, Highs
 from explorer.solver.lazy_rows import LazyRows
 from explorer.solver.ledger import Memory

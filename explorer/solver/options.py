@@ -3,11 +3,14 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from explorer.errors import ExplorerError
 from explorer.graph import ops
+from explorer.hardware import Cluster
+from explorer.plan.pins import Pin
 from explorer.sharding.layout import Mesh
 from explorer.sharding.signature import Signature
 from explorer.sharding.storable import storable
@@ -129,4 +132,19 @@ def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[l
     for rule in rules:
         if sum(len(options[a]) * len(options[b]) for a, b in neighbours if a != b) > _SMALL:
             options = [narrowed(found, rule) for found in options]
+    return options
+
+
+def obeying(options: list[Option], pinned: Mapping[int, tuple[Pin, ...]], cluster: Cluster) -> list[Option]:
+    """The options of one group that hold its pins. On an axis of size 1 every placement is the same."""
+    for node in options[0].group.nodes:
+        for pin in pinned.get(node.id, ()):
+            placements = [option.strategies[node.id].outputs[0].placement(pin.axis) for option in options]
+            if cluster.shape[pin.axis] > 1:
+                options = [o for o, placement in zip(options, placements, strict=True) if placement == pin.placement]
+            if not options:
+                raise ExplorerError(
+                    f"the pin {pin.glob!r} can't hold: {node.name} {list(node.shape)} can't be {pin.placement} on "
+                    f"{cluster.axis_names[pin.axis]!r}. Use one of: {', '.join(map(repr, sorted(set(placements))))}."
+                )
     return options

@@ -4,16 +4,16 @@ import math
 import time
 from dataclasses import replace
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
+from explorer.fsdp2.solve import priced_recipe
 from explorer.graph import Graph
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
+from explorer.plan.candidate import Found
 from explorer.plan.plan import Request
 from explorer.schedule.pricing import OPTIMIZERS, StepSettings
-from explorer.solver.cache import cached
-from explorer.solver.found import Found
 from explorer.solver.search import Search
-from explorer.solver.stock import priced_recipe
 
 _POLICIES = ("none", "selective", "full")  # from fastest to smallest
 _HOPELESS = 1.03  # beyond the error of the MILP's model of a step

@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, nearest
+from explorer.fsdp2.solve import best_stock, priced_recipe
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.pauses import no_collection
+from explorer.plan.candidate import Found, OutOfTime
 from explorer.plan.plan import Plan, Request
 from explorer.plan.rates import uses_tf32
 from explorer.plan.recipe import Recipe
 from explorer.progress import progress
 from explorer.schedule.pricing import Pricer, StepSettings
 from explorer.solver.arguments import checked
-from explorer.solver.cache import cached
-from explorer.solver.found import Found, OutOfTime
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.rivals import best_with_recipes
 from explorer.solver.search import Search
 from explorer.solver.space import space_of
-from explorer.solver.stock import best_stock, priced_recipe
 from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
 from explorer.units import format_bytes
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from explorer.graph import Graph, Node, ops
+from explorer.graph.folding import Segment, segments_of, twins_of
 from explorer.hardware import Cluster
+from explorer.plan.pins import Pins, pinned_nodes
 from explorer.schedule.windows import Window, windows_of
-from explorer.solver.folding import Segment, segments_of, twins_of
 from explorer.solver.groups import Grouping
-from explorer.solver.options import Option, options_of, prune
-from explorer.solver.pins import Pins, obeying, pinned_nodes
+from explorer.solver.options import Option, obeying, options_of, prune
 
 RECOMPUTE = ("auto", "none", "selective", "full")
 

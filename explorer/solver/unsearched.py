@@ -2,8 +2,8 @@
 
 from explorer.graph import Graph, ops
 from explorer.hardware import Cluster
+from explorer.plan.candidate import Found
 from explorer.schedule.program import Compute
-from explorer.solver.found import Found
 
 _DOMINANT = 0.3  # of the step spent waiting for communication
 _LONG_SEQUENCE = 2048

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from explorer.graph import Graph, Node, ops
+from explorer.graph.folding import segments_of
 from explorer.plan.plan import Plan
 from explorer.schedule.arrange import arrange
 from explorer.schedule.lowering import Decisions, lower
@@ -19,7 +20,6 @@ from explorer.schedule.windows import Window, windows_of
 from explorer.sharding.layout import Layout
 from explorer.sharding.signature import Signature, Term, signature_of
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
-from explorer.solver.folding import segments_of
 
 
 def carry_over(plan: Plan, graph: Graph, fixed: Mapping[str, Layout], *, related: bool = True) -> Plan:

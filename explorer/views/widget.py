@@ -11,9 +11,9 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.diff import Diff
+from explorer.plan.pins import Pins, normalize_pins
 from explorer.plan.plan import Plan
 from explorer.solver.arguments import default_budget
-from explorer.solver.pins import Pins, normalize_pins
 from explorer.solver.solve import check_names, least_memory, solve
 from explorer.units import parse_bytes
 from explorer.views.call import solve_call

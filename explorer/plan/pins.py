@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from explorer.errors import ExplorerError, nearest
 from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
-from explorer.solver.options import Option
 
 _PLACEMENT = re.compile(r"(r|replicate)(?:\(\))?|(p|partial)(?:\((?:sum)?\))?|(?:s|shard)\((?:dim=)?(-?\d{1,3})\)")
 
@@ -80,18 +79,3 @@ def _checked(glob: str, node: Node, placement: str) -> str:
             f"the pin {glob!r} shards dim {dim} of {node.name}, whose shape is {list(node.shape)}. Use one of: {valid}."
         )
     return f"S({dim % rank})"
-
-
-def obeying(options: list[Option], pinned: Mapping[int, tuple[Pin, ...]], cluster: Cluster) -> list[Option]:
-    """The options of one group that hold its pins. On an axis of size 1 every placement is the same."""
-    for node in options[0].group.nodes:
-        for pin in pinned.get(node.id, ()):
-            placements = [option.strategies[node.id].outputs[0].placement(pin.axis) for option in options]
-            if cluster.shape[pin.axis] > 1:
-                options = [o for o, placement in zip(options, placements, strict=True) if placement == pin.placement]
-            if not options:
-                raise ExplorerError(
-                    f"the pin {pin.glob!r} can't hold: {node.name} {list(node.shape)} can't be {pin.placement} on "
-                    f"{cluster.axis_names[pin.axis]!r}. Use one of: {', '.join(map(repr, sorted(set(placements))))}."
-                )
-    return options

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from explorer.errors import ExplorerError
-from explorer.solver.recipes.layers import Layer, Model
-from explorer.solver.recipes.modules import enclosing, folded
-from explorer.solver.recipes.probe import why_not_local
-from explorer.solver.recipes.regions import Region, region_of
-from explorer.solver.recipes.sequence import split_sequence
-from explorer.solver.recipes.tensor_parallel import TensorParallel, Unsplittable
+from explorer.fsdp2.structure import Layer, Model
+from explorer.fsdp2.tensor_parallel.probe import why_not_local
+from explorer.fsdp2.tensor_parallel.regions import Region, region_of
+from explorer.fsdp2.tensor_parallel.sequence import split_sequence
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel, Unsplittable
+from explorer.graph.module_tree import enclosing, folded
 
 _SMALL = 1 / 16  # of the largest layer around it; a lone layer below this is not worth a collective
 Styles = dict[str, str]

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from explorer.errors import ExplorerError
+from explorer.fsdp2.tensor_parallel.regions import region_of
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Node, ops
+from explorer.graph.module_tree import enclosing
 from explorer.graph.modules import Resize
 from explorer.sharding.layout import Shape
 from explorer.sharding.strategy import strategy_for
-from explorer.solver.recipes.modules import enclosing
-from explorer.solver.recipes.regions import region_of
-from explorer.solver.recipes.tensor_parallel import TensorParallel
 
 
 def why_not_local(plan: TensorParallel) -> str | None:

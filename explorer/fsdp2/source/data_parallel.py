@@ -2,10 +2,9 @@
 
 import math
 
-from explorer.plan.plan import Plan
-from explorer.solver.recipes.layout import StockLayout, compute_dtype_of
-from explorer.solver.recipes.loss import sums_over_batch
-from explorer.views.torch_text import (
+from explorer.fsdp2.resolve import StockLayout, compute_dtype_of
+from explorer.fsdp2.source.loss import sums_over_batch
+from explorer.fsdp2.source.text import (
     Lines,
     by_block,
     call,
@@ -14,6 +13,7 @@ from explorer.views.torch_text import (
     text,
     tuple_of,
 )
+from explorer.plan.plan import Plan
 
 
 def _uses_fsdp(plan: Plan, layout: StockLayout) -> bool:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from explorer.fsdp2.structure import Layer, Model
 from explorer.graph import Node, ops
-from explorer.solver.recipes.layers import Layer, Model
 
 # Between a head and its loss, DTensor runs these on split classes. It mixes with no plain tensor but the labels.
 _BEFORE_LOSS = {"to_copy", "clone", "reshape", "slice", "mul", "div", "tanh", "log_softmax", "pick"}

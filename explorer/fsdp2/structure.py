@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from explorer.graph import Graph, Node, Value, ops
-from explorer.solver.recipes.dims import Dims
-from explorer.solver.recipes.modules import Tree
+from explorer.graph.module_tree import Tree
+from explorer.sharding.dim_classes import Dims
 
 EMBEDDING = "explorer.embedding"
 

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 
 from explorer.errors import ExplorerError
+from explorer.fsdp2.resolve import StockLayout
+from explorer.fsdp2.structure import Model
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Node, ops
 from explorer.hardware import Cluster
+from explorer.plan.pins import Pin
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.signature import Signature
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
-from explorer.solver.pins import Pin
-from explorer.solver.recipes.layers import Model
-from explorer.solver.recipes.layout import StockLayout
-from explorer.solver.recipes.tensor_parallel import TensorParallel
 
 _WORTH_SPLITTING = 2**14  # elements, for a tensor that has lost its batch dim
 

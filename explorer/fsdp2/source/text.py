@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from explorer.solver.recipes.modules import enclosing
+from explorer.graph.module_tree import enclosing
 
 Lines = list[str]
 

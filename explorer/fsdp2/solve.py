@@ -3,19 +3,19 @@
 import time
 from dataclasses import replace
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
+from explorer.fsdp2.candidates import Saving, checkpoint_choices
+from explorer.fsdp2.pricing import priced
+from explorer.fsdp2.resolve import model_of, resolve
+from explorer.fsdp2.search import Priced, StockSearch
 from explorer.graph import Graph
 from explorer.hardware import Cluster
+from explorer.plan.candidate import Found, OutOfTime
+from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
 from explorer.schedule.pricing import Pricer, StepSettings
-from explorer.solver.cache import cached
-from explorer.solver.found import Found, OutOfTime
-from explorer.solver.pins import pinned_nodes
-from explorer.solver.recipes.candidates import Saving, checkpoint_choices
-from explorer.solver.recipes.layout import model_of, resolve
-from explorer.solver.recipes.pricing import priced
-from explorer.solver.recipes.search import Priced, StockSearch
 
 
 def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Found:

@@ -6,14 +6,12 @@ import textwrap
 import warnings
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.plan.plan import Plan
-from explorer.solver.recipes.layout import UNCHECKED, StockLayout, resolve
-from explorer.solver.recipes.pricing import MIXING
-from explorer.units import format_bytes, format_time
-from explorer.views.torch_data_parallel import ddp_lines, fsdp_lines, mesh_lines
-from explorer.views.torch_refusal import refusal
-from explorer.views.torch_tensor_parallel import tensor_parallel_lines
-from explorer.views.torch_text import (
+from explorer.fsdp2.pricing import MIXING
+from explorer.fsdp2.resolve import UNCHECKED, StockLayout, resolve
+from explorer.fsdp2.source.data_parallel import ddp_lines, fsdp_lines, mesh_lines
+from explorer.fsdp2.source.refusal import refusal
+from explorer.fsdp2.source.tensor_parallel import tensor_parallel_lines
+from explorer.fsdp2.source.text import (
     HELPERS,
     IMPORTS,
     Lines,
@@ -25,6 +23,8 @@ from explorer.views.torch_text import (
     text,
     tuple_of,
 )
+from explorer.plan.plan import Plan
+from explorer.units import format_bytes, format_time
 
 
 def to_torch(plan: Plan) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from explorer.fsdp2.units import Habits, Rewriter, Unit
 from explorer.graph import Graph
 from explorer.schedule.draft import Draft, Section, finish
 from explorer.schedule.program import WEIGHT_STREAM, Compute, Convert, Program, Store
-from explorer.schedule.units import Habits, Rewriter, Unit
 from explorer.schedule.windows import Window
 
 _REPLICA_STREAM = 3  # hybrid sharding's all-reduce has its own process group, so gathers do not queue behind it

@@ -1,7 +1,7 @@
 """Whether a loss is a sum over the batch or a mean. Data parallelism in stock PyTorch takes it for a mean."""
 
+from explorer.fsdp2.structure import Model
 from explorer.graph import Node, ops
-from explorer.solver.recipes.layers import Model
 
 
 def sums_over_batch(model: Model) -> bool:

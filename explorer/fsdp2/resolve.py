@@ -3,16 +3,16 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
+from explorer.fsdp2.structure import Model
+from explorer.fsdp2.tensor_parallel.megatron import Extent, checked, megatron, tensor_parallel
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Graph
+from explorer.graph.module_tree import Tree, enclosing
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
 from explorer.schedule.pricing import StepSettings
-from explorer.solver.cache import cached
-from explorer.solver.recipes.layers import Model
-from explorer.solver.recipes.megatron import Extent, checked, megatron, tensor_parallel
-from explorer.solver.recipes.modules import Tree, enclosing
-from explorer.solver.recipes.tensor_parallel import TensorParallel
 
 UNCHECKED = (
     "The graph came from a file, so the model's code was not tried on local shards, and may not suit this tensor "

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from explorer.fsdp2.resolve import model_of
+from explorer.graph.module_tree import folded
 from explorer.plan.plan import Plan
 from explorer.schedule.program import Compute, Convert
-from explorer.solver.recipes.layout import model_of
-from explorer.solver.recipes.modules import folded
 
 
 def refusal(plan: Plan) -> str:

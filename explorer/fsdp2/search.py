@@ -6,10 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from explorer.hardware import Cluster
-from explorer.plan.recipe import Recipe
-from explorer.schedule.pricing import StepSettings
-from explorer.solver.recipes.candidates import (
+from explorer.fsdp2.candidates import (
     Saving,
     checkpoint_choices,
     layouts,
@@ -17,7 +14,10 @@ from explorer.solver.recipes.candidates import (
     variations,
     with_savings,
 )
-from explorer.solver.recipes.layers import Model
+from explorer.fsdp2.structure import Model
+from explorer.hardware import Cluster
+from explorer.plan.recipe import Recipe
+from explorer.schedule.pricing import StepSettings
 
 _MIXES = 2  # pairs of savings that are tried block by block
 _MARGIN = 1.02  # other units or styles may make a layout this much faster than it first seems

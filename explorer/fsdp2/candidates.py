@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from explorer.fsdp2.resolve import checkpointable
+from explorer.fsdp2.structure import Model
+from explorer.fsdp2.tensor_parallel.megatron import Extent, megatron
 from explorer.graph import ops
 from explorer.graph.dtypes import itemsize
+from explorer.graph.module_tree import Tree, enclosing, folded
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
 from explorer.schedule.pricing import OPTIMIZERS, StepSettings
-from explorer.solver.recipes.layers import Model
-from explorer.solver.recipes.layout import checkpointable
-from explorer.solver.recipes.megatron import Extent, megatron
-from explorer.solver.recipes.modules import Tree, enclosing, folded
 
 _EXTENTS = (Extent(sequence=False), Extent(lone_layers=False), Extent(vocabulary=False))
 _OWN_UNIT = 0.25  # of the largest block's weights: a layer outside the blocks that is larger may be a unit

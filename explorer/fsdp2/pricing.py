@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from itertools import pairwise
 
+from explorer.fsdp2.resolve import StockLayout
+from explorer.fsdp2.schedule import stock_program
+from explorer.fsdp2.strategies import strategies_of, weight_layout
+from explorer.fsdp2.units import Habits, Unit
 from explorer.graph import Node, ops
+from explorer.graph.module_tree import enclosing
+from explorer.plan.candidate import Found
+from explorer.plan.pins import Pin
 from explorer.schedule.lowering import Decisions, lower
 from explorer.schedule.pricing import Pricer
 from explorer.schedule.simulator import simulate
-from explorer.schedule.stock import stock_program
-from explorer.schedule.units import Habits, Unit
 from explorer.schedule.windows import windows_of
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.strategy import Strategy
-from explorer.solver.found import Found
-from explorer.solver.pins import Pin
-from explorer.solver.recipes.layout import StockLayout
-from explorer.solver.recipes.modules import enclosing
-from explorer.solver.recipes.strategies import strategies_of, weight_layout
 
 MIXING = "The batch can't stay split"
 _MATMULS = (ops.MATMUL, "aten.convolution.default")

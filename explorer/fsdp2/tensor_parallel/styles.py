@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from explorer.fsdp2.structure import Layer, Model
+from explorer.fsdp2.tensor_parallel.regions import region_of
 from explorer.graph import Node, Value, ops
+from explorer.graph.module_tree import enclosing, lineage
 from explorer.graph.modules import Resize
 from explorer.sharding.strategy import Split
-from explorer.solver.recipes.layers import Layer, Model
-from explorer.solver.recipes.modules import enclosing, lineage
-from explorer.solver.recipes.regions import region_of
 
 
 class Unsplittable(Exception):

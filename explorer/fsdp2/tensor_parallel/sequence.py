@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel, Unsplittable
 from explorer.graph import Node, ops
-from explorer.solver.recipes.modules import enclosing
-from explorer.solver.recipes.tensor_parallel import TensorParallel, Unsplittable
+from explorer.graph.module_tree import enclosing
 
 
 def split_sequence(plan: TensorParallel, scopes: Collection[str]) -> list[str]:

@@ -2,11 +2,7 @@
 
 import glob
 
-from explorer.graph.modules import ModuleCall
-from explorer.solver.recipes.layers import Layer
-from explorer.solver.recipes.modules import enclosing
-from explorer.solver.recipes.tensor_parallel import TensorParallel
-from explorer.views.torch_text import (
+from explorer.fsdp2.source.text import (
     Lines,
     by_block,
     call,
@@ -18,6 +14,10 @@ from explorer.views.torch_text import (
     tuple_of,
     wrapped,
 )
+from explorer.fsdp2.structure import Layer
+from explorer.fsdp2.tensor_parallel.styles import TensorParallel
+from explorer.graph.module_tree import enclosing
+from explorer.graph.modules import ModuleCall
 
 _WHOLE, _FEATURES = "Replicate()", "Shard(-1)"
 

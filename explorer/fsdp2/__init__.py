@@ -1,0 +1,1 @@
+"""Recipes: pricing and searching what stock PyTorch can run, and writing its source."""

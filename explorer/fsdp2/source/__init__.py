@@ -1,0 +1,1 @@
+"""Python source that runs a recipe with only torch."""
