@@ -13,12 +13,12 @@ from torch import nn
 
 import explorer
 from explorer.plan.plan import Request
+from explorer.program.arrange import arrange
+from explorer.program.lowering import Decisions, lower
+from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.simulator import simulate
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.measure import Job, measure
-from explorer.schedule.arrange import arrange
-from explorer.schedule.lowering import Decisions, lower
-from explorer.schedule.pricing import Pricer, StepSettings
-from explorer.schedule.simulator import simulate
 from explorer.solver.space import space_of
 
 TOLERANCE = 1e-4

@@ -15,17 +15,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
 from explorer.graph import Graph, Node, Operand, Value, ops
+from explorer.program.arrange import arrange
+from explorer.program.blocking import without_overlap
+from explorer.program.draft import Draft, finish
+from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, Free, Program, Store, Task, Wait
+from explorer.program.lowering import lower
+from explorer.program.overlap import overlap
+from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.simulator import simulate
+from explorer.program.track import Track
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.stepper import Stepper
-from explorer.schedule.arrange import arrange
-from explorer.schedule.blocking import without_overlap
-from explorer.schedule.draft import Draft, finish
-from explorer.schedule.lowering import lower
-from explorer.schedule.overlap import overlap
-from explorer.schedule.pricing import Pricer, StepSettings
-from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, Free, Program, Store, Task, Wait
-from explorer.schedule.simulator import simulate
-from explorer.schedule.track import Track
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 from tests.architectures import small_config

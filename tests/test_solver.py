@@ -12,12 +12,12 @@ import explorer
 from explorer.graph import ops
 from explorer.graph.folding import segments_of
 from explorer.plan.recipe import RECIPES
-from explorer.schedule.arrange import arrange
-from explorer.schedule.lowering import Decisions, lower
-from explorer.schedule.pricing import Pricer, StepSettings
-from explorer.schedule.simulator import simulate
-from explorer.schedule.track import Track
-from explorer.schedule.windows import windows_of
+from explorer.program.arrange import arrange
+from explorer.program.lowering import Decisions, lower
+from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.simulator import simulate
+from explorer.program.track import Track
+from explorer.program.windows import windows_of
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Strategy, all_strategies
 from explorer.solver import highs

@@ -11,10 +11,10 @@ from explorer.graph import Node, ops
 from explorer.graph.module_tree import enclosing
 from explorer.plan.candidate import Found
 from explorer.plan.pins import Pin
-from explorer.schedule.lowering import Decisions, lower
-from explorer.schedule.pricing import Pricer
-from explorer.schedule.simulator import simulate
-from explorer.schedule.windows import windows_of
+from explorer.program.lowering import Decisions, lower
+from explorer.program.pricing import Pricer
+from explorer.program.simulator import simulate
+from explorer.program.windows import windows_of
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.strategy import Strategy
 

@@ -12,7 +12,7 @@ from explorer.graph import Graph
 from explorer.graph.module_tree import Tree, enclosing
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
-from explorer.schedule.pricing import StepSettings
+from explorer.program.pricing import StepSettings
 
 UNCHECKED = (
     "The graph came from a file, so the model's code was not tried on local shards, and may not suit this tensor "

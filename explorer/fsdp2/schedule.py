@@ -11,9 +11,9 @@ from itertools import pairwise
 
 from explorer.fsdp2.units import Habits, Rewriter, Unit
 from explorer.graph import Graph
-from explorer.schedule.draft import Draft, Section, finish
-from explorer.schedule.program import WEIGHT_STREAM, Compute, Convert, Program, Store
-from explorer.schedule.windows import Window
+from explorer.program.draft import Draft, Section, finish
+from explorer.program.instructions import WEIGHT_STREAM, Compute, Convert, Program, Store
+from explorer.program.windows import Window
 
 _REPLICA_STREAM = 3  # hybrid sharding's all-reduce has its own process group, so gathers do not queue behind it
 _DDP_BUCKETS = (2**20, 25 * 2**20)  # the bytes that fill the first, and each later one

@@ -15,7 +15,7 @@ from explorer.plan.candidate import Found, OutOfTime
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
-from explorer.schedule.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer, StepSettings
 
 
 def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Found:

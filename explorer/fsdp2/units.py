@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from explorer.graph import Node
-from explorer.schedule.buckets import bucketed
-from explorer.schedule.draft import Draft, Section
-from explorer.schedule.pricing import Conversion
-from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Task, Wait
+from explorer.program.buckets import bucketed
+from explorer.program.draft import Draft, Section
+from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Task, Wait
+from explorer.program.pricing import Conversion
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from explorer.plan.recipe import Recipe
-from explorer.schedule.program import Program
-from explorer.schedule.simulator import Simulation
+from explorer.program.instructions import Program
+from explorer.program.simulator import Simulation
 
 
 class OutOfTime(Exception):

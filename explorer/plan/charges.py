@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from explorer.graph import Node
 from explorer.plan.remembered import remembered
-from explorer.schedule.program import Compute, Convert
-from explorer.schedule.simulator import Event
+from explorer.program.instructions import Compute, Convert
+from explorer.program.simulator import Event
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan

@@ -8,7 +8,7 @@ from explorer.plan.charges import charges
 from explorer.plan.remembered import remembered
 from explorer.plan.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
 from explorer.plan.sentence import listed
-from explorer.schedule.program import Compute, Convert
+from explorer.program.instructions import Compute, Convert
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from explorer.errors import one_of, positive_int
 from explorer.graph import Graph, Operand, Value, ops
 from explorer.graph.dtypes import torch_dtype
-from explorer.schedule.pricing import OPTIMIZERS
-from explorer.schedule.program import Buffer, Compute, Convert, Free, Program, Store, Update, Wait
+from explorer.program.instructions import Buffer, Compute, Convert, Free, Program, Store, Update, Wait
+from explorer.program.pricing import OPTIMIZERS
 from explorer.sharding.layout import Layout, Mesh
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
-from explorer.schedule.blocking import without_overlap
-from explorer.schedule.pricing import StepSettings
-from explorer.schedule.program import Convert, Program
-from explorer.schedule.simulator import Event, Simulation, simulate
+from explorer.program.blocking import without_overlap
+from explorer.program.instructions import Convert, Program
+from explorer.program.pricing import StepSettings
+from explorer.program.simulator import Event, Simulation, simulate
 from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:

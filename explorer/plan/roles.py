@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.graph import Graph, Node, ops
 from explorer.plan.remembered import remembered
-from explorer.schedule.program import Compute, Store
+from explorer.program.instructions import Compute, Store
 from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from explorer.plan.outline import outline_of
 from explorer.plan.remembered import remembered
 from explorer.plan.roles import CHEAP, DATA, REPLICATED, SEQUENCE, TENSOR, Use, anatomy_of, split_axes, weight_uses
-from explorer.schedule.program import Compute
+from explorer.program.instructions import Compute
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan

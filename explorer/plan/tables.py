@@ -8,7 +8,7 @@ import pandas as pd
 
 from explorer.graph import ops
 from explorer.plan.roles import node_layouts
-from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Wait
+from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Wait
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from explorer.graph.dtypes import torch_dtype
+from explorer.program.instructions import Convert
 from explorer.runtime.collectives import Collectives
-from explorer.schedule.program import Convert
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Shape, ranks
 

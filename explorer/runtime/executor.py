@@ -10,6 +10,7 @@ from torch import Tensor
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
+from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.runtime.buckets import bucket_stages, finished, run_bucket
 from explorer.runtime.collectives import Collectives
 from explorer.runtime.communication import Communication
@@ -20,7 +21,6 @@ from explorer.runtime.kernels import Box, Kernel, Local, kernel_for
 from explorer.runtime.optimizers import Optimizer
 from explorer.runtime.randomness import random_kernel
 from explorer.runtime.watchdog import beat
-from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 
 T = TypeVar("T")
 

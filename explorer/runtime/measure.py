@@ -12,6 +12,7 @@ from torch import Tensor
 from explorer.errors import ExplorerWarning
 from explorer.graph import ops
 from explorer.plan.plan import Plan
+from explorer.program.instructions import Store
 from explorer.runtime.alone import estimate
 from explorer.runtime.collectives import gather_on_first
 from explorer.runtime.communication import Communication
@@ -21,7 +22,6 @@ from explorer.runtime.run import Measured
 from explorer.runtime.stepper import Stepper
 from explorer.runtime.storage import StorageWatcher
 from explorer.runtime.watching import StepWatcher
-from explorer.schedule.program import Store
 from explorer.traces.timeline import Timeline
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explorer.schedule.pricing import OPTIMIZERS
+from explorer.program.pricing import OPTIMIZERS
 
 _LEARNING_RATE = 1e-5  # a replay measures steps; it does not have to learn
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from explorer.plan.plan import Plan
+from explorer.program.instructions import Update
 from explorer.runtime.executor import Executor
 from explorer.runtime.optimizers import Optimizer
 from explorer.runtime.values import part_of_value
-from explorer.schedule.program import Update
 
 if TYPE_CHECKING:
     from explorer.runtime.checkpoints import Weights

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from explorer.program.instructions import Compute, Convert, Free, Instruction, Wait
 from explorer.runtime.compiled import Region
 from explorer.runtime.executor import Executor, T
-from explorer.schedule.program import Compute, Convert, Free, Instruction, Wait
 
 
 class _Allocations(TorchFunctionMode):

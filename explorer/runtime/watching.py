@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.runtime.collectives import unwatched
 from explorer.runtime.compiled import Region
 from explorer.runtime.devices import Clock
 from explorer.runtime.executor import Executor, T
-from explorer.schedule.program import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.traces.predicted import compute_kind
 from explorer.traces.timeline import Span
 

@@ -14,7 +14,7 @@ from explorer.hardware import GPU, Cluster
 from explorer.plan.pins import normalize_pins
 from explorer.plan.plan import Request
 from explorer.plan.recipe import RECIPES, Recipe
-from explorer.schedule.pricing import OPTIMIZERS, StepSettings
+from explorer.program.pricing import OPTIMIZERS, StepSettings
 from explorer.solver.space import RECOMPUTE
 from explorer.units import parse_bytes
 

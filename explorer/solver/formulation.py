@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from explorer.graph import Node, Value, ops
-from explorer.schedule.bucket_sizes import Overhead, Sizing, flat_bytes
-from explorer.schedule.lowering import Decisions
-from explorer.schedule.pricing import Conversion, Pricer
-from explorer.schedule.program import Task
+from explorer.program.bucket_sizes import Overhead, Sizing, flat_bytes
+from explorer.program.instructions import Task
+from explorer.program.lowering import Decisions
+from explorer.program.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
 from explorer.solver.ledger import Busy, Ledger

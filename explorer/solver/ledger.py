@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from explorer.schedule.bucket_sizes import Overhead
-from explorer.schedule.program import Task
-from explorer.schedule.windows import Window
+from explorer.program.bucket_sizes import Overhead
+from explorer.program.instructions import Task
+from explorer.program.windows import Window
 from explorer.solver.linear import ZERO, Expr, Model, total, weighted
 
 _LINKS = ("", "node", "network")

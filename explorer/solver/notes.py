@@ -6,8 +6,8 @@ from explorer.graph import Graph, Node, ops
 from explorer.hardware import Cluster
 from explorer.hardware.accuracy import extrapolations
 from explorer.hardware.work import FLOP_COUNTS
-from explorer.schedule.program import Compute, Convert
-from explorer.schedule.simulator import Simulation
+from explorer.program.instructions import Compute, Convert
+from explorer.program.simulator import Simulation
 from explorer.sharding.signature import rule_for
 from explorer.units import format_bytes, format_time
 

@@ -12,7 +12,7 @@ from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
 from explorer.plan.candidate import Found
 from explorer.plan.plan import Request
-from explorer.schedule.pricing import OPTIMIZERS, StepSettings
+from explorer.program.pricing import OPTIMIZERS, StepSettings
 from explorer.solver.search import Search
 
 _POLICIES = ("none", "selective", "full")  # from fastest to smallest

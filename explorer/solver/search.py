@@ -6,10 +6,10 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from explorer.plan.candidate import Found, OutOfTime
-from explorer.schedule.arrange import arrange
-from explorer.schedule.lowering import lower
-from explorer.schedule.pricing import Pricer
-from explorer.schedule.simulator import simulate
+from explorer.program.arrange import arrange
+from explorer.program.lowering import lower
+from explorer.program.pricing import Pricer
+from explorer.program.simulator import simulate
 from explorer.solver.formulation import Formulation
 from explorer.solver.linear import Expr
 from explorer.solver.milp import Choice, Milp

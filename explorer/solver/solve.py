@@ -21,8 +21,8 @@ from explorer.plan.candidate import Found, OutOfTime
 from explorer.plan.plan import Plan, Request
 from explorer.plan.rates import uses_tf32
 from explorer.plan.recipe import Recipe
+from explorer.program.pricing import Pricer, StepSettings
 from explorer.progress import progress
-from explorer.schedule.pricing import Pricer, StepSettings
 from explorer.solver.arguments import checked
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.rivals import best_with_recipes

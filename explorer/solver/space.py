@@ -6,7 +6,7 @@ from explorer.graph import Graph, Node, ops
 from explorer.graph.folding import Segment, segments_of, twins_of
 from explorer.hardware import Cluster
 from explorer.plan.pins import Pins, pinned_nodes
-from explorer.schedule.windows import Window, windows_of
+from explorer.program.windows import Window, windows_of
 from explorer.solver.groups import Grouping
 from explorer.solver.options import Option, obeying, options_of, prune
 

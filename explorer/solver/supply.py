@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from explorer.schedule.bucket_sizes import Overhead, flat_bytes
-from explorer.schedule.pricing import Conversion
-from explorer.schedule.program import Task
+from explorer.program.bucket_sizes import Overhead, flat_bytes
+from explorer.program.instructions import Task
+from explorer.program.pricing import Conversion
 from explorer.sharding.layout import Layout
 from explorer.solver.ledger import Busy
 from explorer.solver.linear import ONE, ZERO, Expr, Model, total, weighted

@@ -3,7 +3,7 @@
 from explorer.graph import Graph, ops
 from explorer.hardware import Cluster
 from explorer.plan.candidate import Found
-from explorer.schedule.program import Compute
+from explorer.program.instructions import Compute
 
 _DOMINANT = 0.3  # of the step spent waiting for communication
 _LONG_SEQUENCE = 2048

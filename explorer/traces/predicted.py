@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from explorer.graph import Graph, ops
-from explorer.schedule.program import Compute, Convert, Store, Update
-from explorer.schedule.simulator import Simulation
+from explorer.program.instructions import Compute, Convert, Store, Update
+from explorer.program.simulator import Simulation
 from explorer.traces.timeline import Span, Timeline
 
 if TYPE_CHECKING:

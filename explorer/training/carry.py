@@ -12,11 +12,11 @@ from dataclasses import replace
 from explorer.graph import Graph, Node, ops
 from explorer.graph.folding import segments_of
 from explorer.plan.plan import Plan
-from explorer.schedule.arrange import arrange
-from explorer.schedule.lowering import Decisions, lower
-from explorer.schedule.pricing import Pricer
-from explorer.schedule.program import Compute, Convert, Store
-from explorer.schedule.windows import Window, windows_of
+from explorer.program.arrange import arrange
+from explorer.program.instructions import Compute, Convert, Store
+from explorer.program.lowering import Decisions, lower
+from explorer.program.pricing import Pricer
+from explorer.program.windows import Window, windows_of
 from explorer.sharding.layout import Layout
 from explorer.sharding.signature import Signature, Term, signature_of
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for

@@ -19,7 +19,7 @@ from explorer.capture.arguments import call_text, map_tensors
 from explorer.capture.recording import Trace
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
-from explorer.schedule.pricing import StepSettings
+from explorer.program.pricing import StepSettings
 from explorer.sharding.layout import Layout, Shape, shape_of
 from explorer.sharding.storable import in_mesh_order
 from explorer.training.batches import Batches

@@ -14,9 +14,9 @@ from explorer.graph import Node
 from explorer.graph.calls import from_bytes, is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
+from explorer.program.instructions import Compute, Convert, Store
 from explorer.runtime.communication import Communication
 from explorer.runtime.executor import Executor
-from explorer.schedule.program import Compute, Convert, Store
 from explorer.sharding.layout import Layout, shape_of
 from explorer.training.dtensors import as_dtensor
 from explorer.training.ranks import Ranks

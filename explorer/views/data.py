@@ -14,8 +14,8 @@ from explorer.plan.outline import Branch, Row, outline_of
 from explorer.plan.plan import Plan
 from explorer.plan.roles import node_layouts
 from explorer.plan.sentence import listed
-from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Store
-from explorer.schedule.simulator import Simulation
+from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Store
+from explorer.program.simulator import Simulation
 from explorer.sharding.layout import Layout, Shape
 from explorer.views.lanes import lanes_of
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from explorer.plan.charges import owners
 from explorer.plan.plan import Plan
 from explorer.plan.sentence import listed
-from explorer.schedule.program import Compute, Convert, Update
-from explorer.schedule.simulator import Event, Simulation
+from explorer.program.instructions import Compute, Convert, Update
+from explorer.program.simulator import Event, Simulation
 from explorer.units import format_bytes
 
 _LIMITS = {

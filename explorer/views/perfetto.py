@@ -7,7 +7,7 @@ from typing import Any
 
 from explorer.files import write_atomically
 from explorer.plan.plan import Plan
-from explorer.schedule.program import MEMORY_KINDS
+from explorer.program.instructions import MEMORY_KINDS
 from explorer.views.lanes import lanes_of
 
 _CLEARANCE = 2e-9  # Perfetto drops a slice that overlaps the one before, even by a rounding error

@@ -9,7 +9,7 @@ from explorer.hardware import Cluster
 from explorer.plan.headline import Figure, percent, recipe_name
 from explorer.plan.plan import Plan
 from explorer.plan.sentence import sentence
-from explorer.schedule.pricing import StepSettings
+from explorer.program.pricing import StepSettings
 from explorer.units import format_bytes, format_time
 from explorer.views.data import Data
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from explorer.fsdp2.resolve import model_of
 from explorer.graph.module_tree import folded
 from explorer.plan.plan import Plan
-from explorer.schedule.program import Compute, Convert
+from explorer.program.instructions import Compute, Convert
 
 
 def refusal(plan: Plan) -> str:

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from explorer.graph.dtypes import itemsize
-from explorer.schedule.bucket_sizes import Sizing, worth
-from explorer.schedule.draft import Draft, Section
-from explorer.schedule.pricing import is_contiguous
-from explorer.schedule.program import Convert, Task
-from explorer.schedule.track import Track
+from explorer.program.bucket_sizes import Sizing, worth
+from explorer.program.draft import Draft, Section
+from explorer.program.instructions import Convert, Task
+from explorer.program.pricing import is_contiguous
+from explorer.program.track import Track
 from explorer.sharding.layout import ranks
 
 _ROUNDS = 6

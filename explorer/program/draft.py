@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from explorer.graph import Graph
-from explorer.schedule.pricing import Pricer
-from explorer.schedule.program import Buffer, Compute, Convert, Free, Instruction, Program, Store, Update, Wait
+from explorer.program.instructions import Buffer, Compute, Convert, Free, Instruction, Program, Store, Update, Wait
+from explorer.program.pricing import Pricer
 
 Section = list[Instruction]
 

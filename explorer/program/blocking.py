@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from explorer.graph import Graph, ops
-from explorer.schedule.draft import Section, with_frees
-from explorer.schedule.program import BLOCKING, Convert, Free, Instruction, Program, Store, Wait
+from explorer.program.draft import Section, with_frees
+from explorer.program.instructions import BLOCKING, Convert, Free, Instruction, Program, Store, Wait
 
 
 def without_overlap(program: Program, graph: Graph, grad_accum: int) -> Program:

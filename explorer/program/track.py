@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from explorer.graph import ops
-from explorer.schedule.draft import Draft, Section, last_uses, views_in
-from explorer.schedule.program import Compute, Convert, Instruction, Store, Task
+from explorer.program.draft import Draft, Section, last_uses, views_in
+from explorer.program.instructions import Compute, Convert, Instruction, Store, Task
 
 MARGIN = 0.5  # of a collective's time, left for links that are shared and for predictions that are off
 

@@ -11,7 +11,7 @@ from explorer.hardware.compute import kernel_time, streaming_time
 from explorer.hardware.fusion import fuse
 from explorer.hardware.host import host_wait
 from explorer.hardware.work import work_of
-from explorer.schedule.program import Buffer, Task
+from explorer.program.instructions import Buffer, Task
 from explorer.sharding.conversion import Step, steps_between
 from explorer.sharding.layout import Layout, Shape, ranks
 from explorer.sharding.strategy import Strategy

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from explorer.graph import Node, Value, ops
-from explorer.schedule.draft import Draft, Section, last_uses
-from explorer.schedule.pricing import Conversion, Pricer
-from explorer.schedule.program import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Update
-from explorer.schedule.windows import Window
+from explorer.program.draft import Draft, Section, last_uses
+from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Update
+from explorer.program.pricing import Conversion, Pricer
+from explorer.program.windows import Window
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
 

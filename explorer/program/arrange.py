@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from explorer.schedule.buckets import with_buckets
-from explorer.schedule.draft import Draft, Section, finish
-from explorer.schedule.overlap import overlap
-from explorer.schedule.program import Program, Store
-from explorer.schedule.track import MARGIN, Track, link_time, links_of
+from explorer.program.buckets import with_buckets
+from explorer.program.draft import Draft, Section, finish
+from explorer.program.instructions import Program, Store
+from explorer.program.overlap import overlap
+from explorer.program.track import MARGIN, Track, link_time, links_of
 
 
 def arrange(draft: Draft, budget: float) -> Program:

@@ -10,8 +10,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from explorer.schedule.draft import Draft, Section
-from explorer.schedule.program import (
+from explorer.program.draft import Draft, Section
+from explorer.program.instructions import (
     ACTIVATION_STREAM,
     BLOCKING,
     WEIGHT_STREAM,
@@ -22,7 +22,7 @@ from explorer.schedule.program import (
     Store,
     Wait,
 )
-from explorer.schedule.track import MARGIN, Track, link_time, links_of, time_of
+from explorer.program.track import MARGIN, Track, link_time, links_of, time_of
 
 
 @dataclass(slots=True)

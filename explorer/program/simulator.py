@@ -7,7 +7,7 @@ background collective slows the compute a little, and a background copy takes th
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from explorer.schedule.program import MEMORY_KINDS, Compute, Convert, Free, Program, Store, Task, Update, Wait
+from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Free, Program, Store, Task, Update, Wait
 
 
 @dataclass(slots=True)

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from explorer.schedule.pricing import Pricer
-from explorer.schedule.program import Task
+from explorer.program.instructions import Task
+from explorer.program.pricing import Pricer
 
 # What a second on a link is worth in seconds of copying: all of it where the link is the limit, and next to nothing
 # where it is hidden. One figure serves both, so that the MILP knows which conversions will be bucketed.
