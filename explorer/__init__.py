@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from explorer.runtime.run import Run
     from explorer.runtime.run_file import load
     from explorer.solver.clusters import compare_clusters
-    from explorer.solver.custom import register_op
+    from explorer.solver.register import register_op
     from explorer.solver.solve import solve
     from explorer.solver.sweeps import compare_meshes, frontier
     from explorer.traces.compare import Comparison
@@ -46,7 +46,7 @@ _HOMES = {
     "compare_clusters": "solver.clusters",
     "explore": "views.widget",
     "load": "runtime.run_file",
-    "register_op": "solver.custom",
+    "register_op": "solver.register",
     "run_on_gpus": "runtime.replay",
     "solve": "solver.solve",
     "Communication": "runtime.communication",

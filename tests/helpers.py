@@ -19,7 +19,7 @@ from explorer.program.pricing import Pricer, StepSettings
 from explorer.program.simulator import simulate
 from explorer.runtime.launch import on_ranks
 from explorer.runtime.measure import Job, measure
-from explorer.solver.space import space_of
+from explorer.solver.milp.space import space_of
 
 TOLERANCE = 1e-4
 

@@ -20,9 +20,9 @@ from explorer.program.track import Track
 from explorer.program.windows import windows_of
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Strategy, all_strategies
-from explorer.solver import highs
+from explorer.solver.milp import highs
+from explorer.solver.milp.space import space_of
 from explorer.solver.solve import estimate
-from explorer.solver.space import space_of
 from tests.architectures import small_config
 from tests.helpers import Step, h100s, least_memory, mlp_graph
 

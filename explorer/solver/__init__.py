@@ -1,1 +1,1 @@
-"""The search: folding, grouping, the MILP and the recipes."""
+"""`solve`, the sweeps that repeat it, and `explain`."""

@@ -15,7 +15,7 @@ from explorer.plan.pins import normalize_pins
 from explorer.plan.plan import Request
 from explorer.plan.recipe import RECIPES, Recipe
 from explorer.program.pricing import OPTIMIZERS, StepSettings
-from explorer.solver.space import RECOMPUTE
+from explorer.solver.milp.space import RECOMPUTE
 from explorer.units import parse_bytes
 
 TARGETS = ("explorer", "fsdp2")

@@ -18,7 +18,7 @@ from explorer.plan.roles import node_layouts
 from explorer.progress import progress
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import all_strategies
-from explorer.solver.again import solve_again
+from explorer.solver.solve import solve_again
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:

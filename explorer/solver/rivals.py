@@ -13,7 +13,7 @@ from explorer.hardware import Cluster
 from explorer.plan.candidate import Found
 from explorer.plan.plan import Request
 from explorer.program.pricing import OPTIMIZERS, StepSettings
-from explorer.solver.search import Search
+from explorer.solver.milp.search import Search
 
 _POLICIES = ("none", "selective", "full")  # from fastest to smallest
 _HOPELESS = 1.03  # beyond the error of the MILP's model of a step

@@ -24,10 +24,10 @@ from explorer.plan.recipe import Recipe
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.progress import progress
 from explorer.solver.arguments import checked
+from explorer.solver.milp.search import Search
+from explorer.solver.milp.space import space_of
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.rivals import best_with_recipes
-from explorer.solver.search import Search
-from explorer.solver.space import space_of
 from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
 from explorer.units import format_bytes
 
@@ -98,6 +98,11 @@ def solve(
     plan = Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, found.gap, notes, found.recipe)
     vars(plan)["simulation"] = found.simulation
     return plan
+
+
+def solve_again(plan: Plan, **changes: Any) -> Plan:
+    """Solve a plan's problem with some options changed."""
+    return solve(plan.graph, plan.cluster, **plan.options | changes)
 
 
 def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:

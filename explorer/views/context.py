@@ -9,10 +9,9 @@ from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
 from explorer.plan.outline import outline_of
 from explorer.plan.plan import Plan
-from explorer.solver.again import solve_again
 from explorer.solver.arguments import default_budget
 from explorer.solver.explain import Explanation, explaining, placed_by
-from explorer.solver.solve import least_memory, solve
+from explorer.solver.solve import least_memory, solve, solve_again
 from explorer.solver.sweeps import meshes_of
 from explorer.views.canvas import Canvas
 from explorer.views.data import Data

@@ -12,7 +12,7 @@ from explorer.hardware import Cluster
 from explorer.hardware.catalogue import CATALOGUE
 from explorer.plan.plan import Plan
 from explorer.plan.recipe import RECIPES
-from explorer.solver.space import RECOMPUTE
+from explorer.solver.milp.space import RECOMPUTE
 from explorer.solver.sweeps import meshes_of
 from explorer.units import binary_unit, parse_bytes
 from explorer.views.rivals import mesh_name

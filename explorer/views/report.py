@@ -73,7 +73,7 @@ def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:
 
 def _with_tf32_flipped(plan: Plan) -> Plan:
     """At the same budget. If that can't be solved, the plan stays as it is and says why."""
-    from explorer.solver.again import solve_again
+    from explorer.solver.solve import solve_again
 
     if not rates.uses_tf32(plan.graph):
         return replace(plan, settings=replace(plan.settings, tf32=not plan.tf32))

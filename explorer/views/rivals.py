@@ -83,7 +83,7 @@ class RecipeShelf:
             pass
         if plan.request.target == "fsdp2":
             with suppress(ImportError, ExplorerError):
-                from explorer.solver.again import solve_again
+                from explorer.solver.solve import solve_again
 
                 return replace(self.known(plan), free=solve_again(plan, target="explorer", recipe=None))
         return self.known(plan)

@@ -69,7 +69,8 @@ def staged(name, function):
 
 
 def watch_the_solver():
-    from explorer.solver import highs, search, solve
+    from explorer.solver import solve
+    from explorer.solver.milp import highs, search
 
     for owner, name, stage in (
         (solve, "search_for", "build"),

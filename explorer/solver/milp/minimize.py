@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from explorer.plan.candidate import OutOfTime
-from explorer.solver.formulation import Formulation
-from explorer.solver.highs import Answer, Highs
-from explorer.solver.lazy_rows import LazyRows
-from explorer.solver.ledger import Memory
-from explorer.solver.linear import Expr
+from explorer.solver.milp.costs import Memory
+from explorer.solver.milp.formulation import Formulation
+from explorer.solver.milp.highs import Answer, Highs
+from explorer.solver.milp.lazy_rows import LazyRows
+from explorer.solver.milp.linear import Expr
 
 _TINY = 1000  # variables in a problem that is solved to the end
 _GAP, _TINY_GAP = 5e-3, 1e-6

@@ -20,10 +20,10 @@ from explorer.program.lowering import Decisions
 from explorer.program.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
-from explorer.solver.ledger import Busy, Ledger
-from explorer.solver.linear import ONE, ZERO, Expr, Model, total, weighted
-from explorer.solver.space import Space
-from explorer.solver.supply import Cases, Pair, Supply, supply
+from explorer.solver.milp.costs import Busy, Ledger
+from explorer.solver.milp.linear import ONE, ZERO, Expr, Model, total, weighted
+from explorer.solver.milp.redistribution import Cases, Pair, Supply, supply
+from explorer.solver.milp.space import Space
 
 T = TypeVar("T")
 # Small weights on hidden work and on helper variables, so that ties go to the plan that does less.

@@ -10,10 +10,10 @@ from explorer.program.arrange import arrange
 from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer
 from explorer.program.simulator import simulate
-from explorer.solver.formulation import Formulation
-from explorer.solver.linear import Expr
-from explorer.solver.milp import Choice, Milp
-from explorer.solver.space import Space
+from explorer.solver.milp.formulation import Formulation
+from explorer.solver.milp.linear import Expr
+from explorer.solver.milp.minimize import Choice, Milp
+from explorer.solver.milp.space import Space
 
 _TIGHTENINGS = 6
 _CLOSE = 0.005

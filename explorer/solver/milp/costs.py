@@ -11,7 +11,7 @@ from scipy import sparse
 from explorer.program.bucket_sizes import Overhead
 from explorer.program.instructions import Task
 from explorer.program.windows import Window
-from explorer.solver.linear import ZERO, Expr, Model, total, weighted
+from explorer.solver.milp.linear import ZERO, Expr, Model, total, weighted
 
 _LINKS = ("", "node", "network")
 

@@ -15,7 +15,7 @@ from explorer.sharding.layout import Mesh
 from explorer.sharding.signature import Signature
 from explorer.sharding.storable import storable
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
-from explorer.solver.groups import Colour, Group, Grouping
+from explorer.solver.milp.groups import Colour, Group, Grouping
 
 # A problem with fewer pairs of options on its edges than this is searched whole.
 _SMALL = 6000

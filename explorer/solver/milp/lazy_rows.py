@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from explorer.solver.formulation import Formulation
-from explorer.solver.highs import Answer, Highs
-from explorer.solver.ledger import Memory
-from explorer.solver.linear import ONE, Expr
+from explorer.solver.milp.costs import Memory
+from explorer.solver.milp.formulation import Formulation
+from explorer.solver.milp.highs import Answer, Highs
+from explorer.solver.milp.linear import ONE, Expr
 
 _MEMORY_SCALE = 1000.0  # about what a full memory row comes to
 _POINTS_A_ROUND = 2  # for each kind of window

@@ -7,8 +7,8 @@ from explorer.graph.folding import Segment, segments_of, twins_of
 from explorer.hardware import Cluster
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.program.windows import Window, windows_of
-from explorer.solver.groups import Grouping
-from explorer.solver.options import Option, obeying, options_of, prune
+from explorer.solver.milp.groups import Grouping
+from explorer.solver.milp.options import Option, obeying, options_of, prune
 
 RECOMPUTE = ("auto", "none", "selective", "full")
 

@@ -15,7 +15,7 @@ import highspy
 import numpy as np
 from scipy import sparse
 
-from explorer.solver.linear import Model
+from explorer.solver.milp.linear import Model
 
 _FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
 # The LP is nearly integral, so strong branching, cuts below the root, restarts and most heuristics cost more

@@ -7,8 +7,8 @@ from explorer.program.bucket_sizes import Overhead, flat_bytes
 from explorer.program.instructions import Task
 from explorer.program.pricing import Conversion
 from explorer.sharding.layout import Layout
-from explorer.solver.ledger import Busy
-from explorer.solver.linear import ONE, ZERO, Expr, Model, total, weighted
+from explorer.solver.milp.costs import Busy
+from explorer.solver.milp.linear import ONE, ZERO, Expr, Model, total, weighted
 
 Pair = tuple[Layout, Layout]
 Cases = Mapping[Pair, Expr]  # the pairs of layouts on one edge that need a conversion; at most one holds
