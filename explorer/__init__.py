@@ -13,7 +13,7 @@ from explorer.version import __version__
 
 if TYPE_CHECKING:
     from explorer.calibration.calibrate import calibrate
-    from explorer.capture.hf import capture_hf
+    from explorer.capture.hf.capture import capture_hf
     from explorer.capture.trace import capture
     from explorer.graph import Graph
     from explorer.hardware import GPU, Cluster
@@ -42,7 +42,7 @@ _HOMES = {
     "Plan": "plan.plan",
     "Run": "runtime.run",
     "capture": "capture.trace",
-    "capture_hf": "capture.hf",
+    "capture_hf": "capture.hf.capture",
     "compare_clusters": "solver.clusters",
     "explore": "views.widget",
     "load": "runtime.run_file",

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import explorer
-from explorer.capture.hf_tasks import build_model, example_inputs, task_of
+from explorer.capture.hf.tasks import build_model, example_inputs, task_of
 
 CORE = """
     llama mistral qwen2 qwen3 gemma2 phi3 gpt2 gpt_neox opt bloom falcon bert modernbert t5 bart vit dinov2 resnet

@@ -56,5 +56,5 @@ def test_bad_input_prints_an_error_and_writes_nothing(command, capsys, tmp_path,
 
 def test_importing_a_folder_does_not_hide_the_function_of_its_name():
     code = "import sys, explorer; assert 'torch' not in sys.modules\n"
-    code += "from explorer.capture.hf import *; print(explorer.capture.__name__)"
+    code += "from explorer.capture.hf.capture import *; print(explorer.capture.__name__)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "capture\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import explorer
-from explorer.plan import file
+from explorer.plan.files import plan_file as file
 from tests.helpers import h100s, random_plan, replay_all
 from tests.models import call
 

@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
-from explorer.plan import rates
-from explorer.plan.charges import charges
-from explorer.plan.outline import outline_of
-from explorer.plan.sentence import sentence
+from explorer.plan.summary import rates
+from explorer.plan.summary.charges import charges
+from explorer.plan.summary.outline import outline_of
+from explorer.plan.summary.sentence import sentence
 from explorer.units import format_time
 from explorer.views.call import solve_call
 from tests.helpers import Step, h100s, least_memory, mlp, mlp_graph, tight_plan

@@ -78,7 +78,7 @@ def _replay(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace, writes: bool) -> "Plan":
     """All that can fail before the cluster's time is spent."""
-    from explorer.plan.file import load
+    from explorer.plan.files.plan_file import load
 
     for module in args.modules:
         try:

@@ -1,1 +1,1 @@
-"""`Plan`, its tables and its file format."""
+"""`Plan` and the other records that solving gives."""

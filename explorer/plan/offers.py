@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer.hardware import Cluster
-from explorer.plan import rates
 from explorer.plan.plan import Plan
+from explorer.plan.summary import rates
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from explorer.sharding.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
-    from explorer.plan.diff import Diff
+    from explorer.plan.summary.diff import Diff
     from explorer.solver.explain import Explanation
 
 
@@ -131,19 +131,19 @@ class Plan:
 
     def nodes(self) -> "pd.DataFrame":
         """A row for each node: its op, shapes, placement and time in one micro-step."""
-        from explorer.plan.tables import node_table
+        from explorer.plan.summary.tables import node_table
 
         return node_table(self)
 
     def collectives(self) -> "pd.DataFrame":
         """A row for each collective of one micro-step, in the order in which they are started."""
-        from explorer.plan.tables import collective_table
+        from explorer.plan.summary.tables import collective_table
 
         return collective_table(self)
 
     def memory(self) -> "pd.DataFrame":
         """Live bytes by kind, at each allocation."""
-        from explorer.plan.tables import memory_table
+        from explorer.plan.summary.tables import memory_table
 
         return memory_table(self)
 
@@ -155,7 +155,7 @@ class Plan:
 
     def diff(self, other: "Plan") -> "Diff":
         """What changes from this plan to `other`."""
-        from explorer.plan.diff import diff
+        from explorer.plan.summary.diff import diff
 
         return diff(self, other)
 
@@ -179,7 +179,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file that holds all that a replay needs, and no weights."""
-        from explorer.plan.file import save
+        from explorer.plan.files.plan_file import save
 
         return save(self, path)
 
@@ -195,6 +195,6 @@ class Plan:
         return notebook_html(self)
 
     def __repr__(self) -> str:
-        from explorer.plan.headline import headline_text
+        from explorer.plan.summary.headline import headline_text
 
         return headline_text(self)

@@ -29,7 +29,7 @@ class Sweep(Sequence[Plan]):
 
     def table(self) -> "pd.DataFrame":
         """A row of predictions for each plan."""
-        from explorer.plan.tables import sweep_table
+        from explorer.plan.summary.tables import sweep_table
 
         return sweep_table(self.plans)
 

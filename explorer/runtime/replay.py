@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from explorer.errors import ExplorerError, ExplorerWarning, one_of, positive_int
-from explorer.plan.file import dumps
+from explorer.plan.files.plan_file import dumps
 from explorer.plan.plan import Plan
 from explorer.runtime.communication import Communication
 from explorer.runtime.custom_ops import Definition, check_ops, define, definitions

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from explorer.errors import positive_int
-from explorer.plan.headline import Figure, title
 from explorer.plan.plan import Plan
+from explorer.plan.summary.headline import Figure, title
 from explorer.traces.matching import other_gpu
 from explorer.traces.predicted import simulated_timeline
 from explorer.traces.reported import Reported

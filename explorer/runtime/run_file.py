@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
-from explorer.plan.codec import decoder, encode
-from explorer.plan.file import MAX_BYTES, checking, document_of, plan_from, read_document
+from explorer.plan.files.codec import decoder, encode
+from explorer.plan.files.plan_file import MAX_BYTES, checking, document_of, plan_from, read_document
 from explorer.plan.plan import Plan
 from explorer.runtime.run import Run
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline

@@ -12,7 +12,7 @@ from explorer.hardware import Cluster
 from explorer.hardware.catalogue import find_gpu
 from explorer.plan.offers import ClusterComparison, Offer
 from explorer.plan.plan import Plan
-from explorer.plan.rates import tokens_in
+from explorer.plan.summary.rates import tokens_in
 from explorer.progress import progress
 from explorer.solver.solve import check_names, estimate, solve
 from explorer.solver.sweeps import meshes_of

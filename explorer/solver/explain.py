@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.errors import ExplorerError, InfeasibleError, nearest
 from explorer.graph import Graph, Node
-from explorer.plan.choices import placed
-from explorer.plan.headline import percent
-from explorer.plan.outline import outline_of
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Plan
-from explorer.plan.roles import node_layouts
+from explorer.plan.summary.choices import placed
+from explorer.plan.summary.headline import percent
+from explorer.plan.summary.outline import outline_of
+from explorer.plan.summary.roles import node_layouts
 from explorer.progress import progress
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import all_strategies

@@ -19,8 +19,8 @@ from explorer.hardware import Cluster
 from explorer.pauses import no_collection
 from explorer.plan.candidate import Found, OutOfTime
 from explorer.plan.plan import Plan, Request
-from explorer.plan.rates import uses_tf32
 from explorer.plan.recipe import Recipe
+from explorer.plan.summary.rates import uses_tf32
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.progress import progress
 from explorer.solver.arguments import checked

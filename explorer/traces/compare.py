@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
-from explorer.plan.headline import title
+from explorer.plan.summary.headline import title
 from explorer.traces.matching import mismatches, remarks
 from explorer.traces.predicted import simulated_timeline
 from explorer.traces.read import read_trace

@@ -7,8 +7,8 @@ from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
-from explorer.plan.outline import outline_of
 from explorer.plan.plan import Plan
+from explorer.plan.summary.outline import outline_of
 from explorer.solver.arguments import default_budget
 from explorer.solver.explain import Explanation, explaining, placed_by
 from explorer.solver.solve import least_memory, solve, solve_again

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from explorer.graph import Graph, ops
-from explorer.plan.charges import KINDS, charges
-from explorer.plan.outline import Branch, Row, outline_of
 from explorer.plan.plan import Plan
-from explorer.plan.roles import node_layouts
-from explorer.plan.sentence import listed
+from explorer.plan.summary.charges import KINDS, charges
+from explorer.plan.summary.outline import Branch, Row, outline_of
+from explorer.plan.summary.roles import node_layouts
+from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Store
 from explorer.program.simulator import Simulation
 from explorer.sharding.layout import Layout, Shape

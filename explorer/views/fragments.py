@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from explorer.plan import headline
-from explorer.plan.choices import placed
-from explorer.plan.diff import Diff, saving
 from explorer.plan.plan import Plan
-from explorer.plan.sentence import sentence
+from explorer.plan.summary import headline
+from explorer.plan.summary.choices import placed
+from explorer.plan.summary.diff import Diff, saving
+from explorer.plan.summary.sentence import sentence
 from explorer.units import format_bytes
 from explorer.views.call import solve_call
 from explorer.views.markup import render

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from explorer.plan.charges import owners
 from explorer.plan.plan import Plan
-from explorer.plan.sentence import listed
+from explorer.plan.summary.charges import owners
+from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import Compute, Convert, Update
 from explorer.program.simulator import Event, Simulation
 from explorer.units import format_bytes

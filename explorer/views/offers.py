@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from explorer.plan.headline import Figure
 from explorer.plan.offers import ClusterComparison
-from explorer.plan.sentence import sentence
+from explorer.plan.summary.headline import Figure
+from explorer.plan.summary.sentence import sentence
 from explorer.views.page import Page, Section, page_of
 from explorer.views.theme import BLUE, label
 

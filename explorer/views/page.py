@@ -15,7 +15,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from explorer.files import write_atomically
-from explorer.plan.headline import Figure
+from explorer.plan.summary.headline import Figure
 from explorer.version import __version__
 from explorer.views.markup import asset, pack, render, script, styled
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from markupsafe import Markup
 
 from explorer.errors import ExplorerError
-from explorer.plan import headline, rates
 from explorer.plan.plan import Plan
+from explorer.plan.summary import headline, rates
 from explorer.plan.sweeps import Frontier, MeshComparison, Sweep
 from explorer.progress import progress
 from explorer.views.data import Data, graph_data, plan_data

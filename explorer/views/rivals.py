@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
-from explorer.plan.headline import Figure, percent, recipe_name
 from explorer.plan.plan import Plan
-from explorer.plan.sentence import sentence
+from explorer.plan.summary.headline import Figure, percent, recipe_name
+from explorer.plan.summary.sentence import sentence
 from explorer.program.pricing import StepSettings
 from explorer.units import format_bytes, format_time
 from explorer.views.data import Data

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from explorer.plan.headline import Figure
+from explorer.plan.summary.headline import Figure
 from explorer.runtime.run import Run
 from explorer.traces.compare import Comparison
 from explorer.traces.rows import Row, largest

@@ -10,9 +10,9 @@ from IPython.display import display
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.hardware import Cluster
-from explorer.plan.diff import Diff
 from explorer.plan.pins import Pins, normalize_pins
 from explorer.plan.plan import Plan
+from explorer.plan.summary.diff import Diff
 from explorer.solver.arguments import default_budget
 from explorer.solver.solve import check_names, least_memory, solve
 from explorer.units import parse_bytes

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.errors import ExplorerError
-from explorer.plan.choices import Aspect, Choice, choices
-from explorer.plan.headline import percent
-from explorer.plan.outline import Branch, outline_of
 from explorer.plan.plan import Plan
+from explorer.plan.summary.choices import Aspect, Choice, choices
+from explorer.plan.summary.headline import percent
+from explorer.plan.summary.outline import Branch, outline_of
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:

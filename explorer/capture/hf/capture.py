@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from explorer.capture.hf_config import load_config
-from explorer.capture.hf_tasks import build_model, example_inputs, task_of
+from explorer.capture.hf.config import load_config
+from explorer.capture.hf.tasks import build_model, example_inputs, task_of
 from explorer.capture.trace import capture
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
 from explorer.graph import Graph

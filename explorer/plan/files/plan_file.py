@@ -9,8 +9,8 @@ from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
-from explorer.plan.codec import decoder, encode
-from explorer.plan.integrity import check_plan
+from explorer.plan.files.codec import decoder, encode
+from explorer.plan.files.integrity import check_plan
 from explorer.plan.plan import Plan
 from explorer.version import __version__
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.graph import ops
-from explorer.plan import rates
-from explorer.plan.sentence import sentence
+from explorer.plan.summary import rates
+from explorer.plan.summary.sentence import sentence
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from explorer.graph import ops
-from explorer.plan.roles import node_layouts
+from explorer.plan.summary.roles import node_layouts
 from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Wait
 
 if TYPE_CHECKING:

@@ -4,9 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from explorer.plan.outline import outline_of
 from explorer.plan.remembered import remembered
-from explorer.plan.roles import CHEAP, DATA, REPLICATED, SEQUENCE, TENSOR, Use, anatomy_of, split_axes, weight_uses
+from explorer.plan.summary.outline import outline_of
+from explorer.plan.summary.roles import (
+    CHEAP,
+    DATA,
+    REPLICATED,
+    SEQUENCE,
+    TENSOR,
+    Use,
+    anatomy_of,
+    split_axes,
+    weight_uses,
+)
 from explorer.program.instructions import Compute
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from explorer.plan.charges import charges
 from explorer.plan.remembered import remembered
-from explorer.plan.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
-from explorer.plan.sentence import listed
+from explorer.plan.summary.charges import charges
+from explorer.plan.summary.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
+from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import Compute, Convert
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""A transformers model's graph, from its config."""

@@ -1,0 +1,1 @@
+"""The plan file: its schema, its migrations and its checks."""
