@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from explorer.hardware import GPU, Cluster
     from explorer.plan.plan import Plan
     from explorer.plan.recipe import Recipe
-    from explorer.runtime.communication import Communication
-    from explorer.runtime.replay import run_on_gpus
-    from explorer.runtime.run import Run
-    from explorer.runtime.run_file import load
+    from explorer.runtime.collectives.communication import Communication
+    from explorer.runtime.replay.run import Run
+    from explorer.runtime.replay.run_file import load
+    from explorer.runtime.replay.start import run_on_gpus
     from explorer.solver.clusters import compare_clusters
     from explorer.solver.register import register_op
     from explorer.solver.solve import solve
@@ -40,16 +40,16 @@ _HOMES = {
     "Cluster": "hardware",
     "Graph": "graph",
     "Plan": "plan.plan",
-    "Run": "runtime.run",
+    "Run": "runtime.replay.run",
     "capture": "capture.trace",
     "capture_hf": "capture.hf.capture",
     "compare_clusters": "solver.clusters",
     "explore": "views.widget",
-    "load": "runtime.run_file",
+    "load": "runtime.replay.run_file",
     "register_op": "solver.register",
-    "run_on_gpus": "runtime.replay",
+    "run_on_gpus": "runtime.replay.start",
     "solve": "solver.solve",
-    "Communication": "runtime.communication",
+    "Communication": "runtime.collectives.communication",
     "Timeline": "traces.timeline",
     "Trace": "traces.trace",
     "Comparison": "traces.compare",

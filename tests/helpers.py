@@ -17,8 +17,8 @@ from explorer.program.arrange import arrange
 from explorer.program.lowering import Decisions, lower
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.program.simulator import simulate
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.measure import Job, measure
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay.measure import Job, measure
 from explorer.solver.milp.space import space_of
 
 TOLERANCE = 1e-4

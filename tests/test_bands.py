@@ -6,7 +6,7 @@ from torch import nn
 
 import explorer
 from explorer.graph import ops
-from explorer.runtime.reference import unsharded_step
+from explorer.runtime.replay.reference import unsharded_step
 from tests.helpers import Step, h100s
 
 LENGTH = 700  # several blocks, and a short last one

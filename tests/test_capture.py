@@ -174,7 +174,7 @@ def test_a_sharded_model_is_refused():
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-    from explorer.runtime.ranks import join_group
+    from explorer.runtime.launch.launcher import join_group
 
     join_group("cpu", 0, fake=True, rank=0, world_size=2)
     try:

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 import explorer
-from explorer.runtime.checkpoints import Wanted, Weights, wanted_by
+from explorer.runtime.checkpoint.weights import Wanted, Weights, wanted_by
 
 STATE = {"a.weight": torch.arange(35.0).view(7, 5), "a.bias": torch.arange(7.0), "scale": torch.tensor(3.0)}
 WANTED = {name: Wanted(tuple(tensor.shape), torch.float32) for name, tensor in STATE.items()}

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from explorer.runtime.collectives import Collectives
-from explorer.runtime.launch import on_ranks
+from explorer.runtime.collectives.redistribute import Collectives
+from explorer.runtime.launch.spawn import on_ranks
 from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout, shape_of
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import explorer
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.watchdog import beat
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.launch.watchdog import beat
 
 sweep = pytest.mark.sweep
 FAULTS = {
@@ -93,7 +93,7 @@ def test_waiting_for_a_rank_that_makes_progress_is_no_hang():
 SCRIPT = """
 import psutil
 from functools import partial
-from explorer.runtime.launch import on_ranks
+from explorer.runtime.launch.spawn import on_ranks
 from idle import idle
 
 try:

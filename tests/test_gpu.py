@@ -11,10 +11,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import explorer
-from explorer.runtime import attention, norms
 from explorer.runtime.devices import Clock
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.stepper import Stepper
+from explorer.runtime.kernels import attention, norms
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay.stepper import Stepper
 
 pytestmark = [
     pytest.mark.gpu,

@@ -24,8 +24,8 @@ from explorer.program.overlap import overlap
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.track import Track
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.stepper import Stepper
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay.stepper import Stepper
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 from tests.architectures import small_config

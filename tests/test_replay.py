@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import explorer
-from explorer.runtime import attention, values
 from explorer.runtime.devices import tf32_set_to
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.stepper import Stepper
+from explorer.runtime.kernels import attention
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay import values
+from explorer.runtime.replay.stepper import Stepper
 from tests.architectures import small_call
 from tests.helpers import Step, assert_matches, h100s, mlp_graph, one_device, random_plan, replay_all, tight_plan
 

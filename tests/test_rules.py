@@ -11,8 +11,8 @@ import explorer
 from explorer.graph import ops
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.kernels import Local, kernel_for
-from explorer.runtime.values import whole_value
+from explorer.runtime.kernels.dispatch import Local, kernel_for
+from explorer.runtime.replay.values import whole_value
 from explorer.sharding.signature import RULES, Signature, rule_for, signature_of
 from explorer.sharding.strategy import all_strategies
 from tests.architectures import small_call

@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 
 import explorer
 from explorer.cli import main
-from explorer.runtime import compiled, run_file
-from explorer.runtime.cuts import cut_of
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.measure import Job, measure
-from explorer.runtime.staging import for_group
+from explorer.runtime.collectives.cuts import cut_of
+from explorer.runtime.collectives.staging import for_group
+from explorer.runtime.kernels import compiled
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay import run_file
+from explorer.runtime.replay.measure import Job, measure
 from explorer.sharding import conversion
 from explorer.sharding.layout import Layout
 from explorer.traces.timeline import COMM_KINDS

@@ -21,8 +21,8 @@ from torch.distributed.tensor._utils import _compute_local_shape_and_global_offs
 
 import explorer
 from explorer import ExplorerError
-from explorer.runtime.communication import Communication
-from explorer.runtime.launch import loopback_only
+from explorer.runtime.collectives.communication import Communication
+from explorer.runtime.launch.spawn import loopback_only
 from explorer.sharding.layout import Layout
 from explorer.sharding.storable import storable
 from explorer.training.dtensors import placements_of

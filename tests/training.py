@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 import explorer
 import explorer.training.export  # the ranks are forked after this module is imported, so they share its imports
-from explorer.runtime.launch import on_ranks
+from explorer.runtime.launch.spawn import on_ranks
 from tests.helpers import TOLERANCE
 
 LLAMA = {

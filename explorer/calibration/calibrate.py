@@ -15,8 +15,8 @@ from explorer.calibration.kernels import Bench
 from explorer.errors import ExplorerError, one_of, positive_int
 from explorer.files import as_path
 from explorer.hardware.calibration_file import Calibration, write_calibration
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.ranks import join_group
+from explorer.runtime.launch.launcher import join_group
+from explorer.runtime.launch.spawn import on_ranks
 
 _MOST_SECONDS = 180
 

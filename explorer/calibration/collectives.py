@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explorer.hardware.calibration_file import CollectiveTime
 from explorer.hardware.network import COLLECTIVES, groups_along, span_of
-from explorer.runtime.staging import all_gather_flat, reduce_scatter_flat
+from explorer.runtime.collectives.staging import all_gather_flat, reduce_scatter_flat
 
 
 def _call(kind: str, whole: Tensor, group: Any, **options: Any) -> Any:

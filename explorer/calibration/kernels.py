@@ -19,9 +19,9 @@ from explorer.hardware.host import host_ops
 from explorer.hardware.work import Work, work_of
 from explorer.program.pricing import OPTIMIZERS
 from explorer.runtime.devices import Clock, tf32_set_to
-from explorer.runtime.kernels import Local, kernel_for
-from explorer.runtime.optimizers import Optimizer
-from explorer.runtime.values import whole_value
+from explorer.runtime.kernels.dispatch import Local, kernel_for
+from explorer.runtime.kernels.optimizers import Optimizer
+from explorer.runtime.replay.values import whole_value
 
 _SIDES = (64, 192, 512, 1536, 4096, 12288)
 _QUEUED = 10  # calls between two marks on a GPU

@@ -47,9 +47,9 @@ def add_parser(commands: Any) -> None:
 
 
 def _replay(args: argparse.Namespace) -> int:
-    from explorer.runtime.replay import replay_as_rank, run_on_gpus, seconds
-    from explorer.runtime.torchrun import torchrun_rank, under_torchrun
-    from explorer.runtime.watchdog import TIMEOUT
+    from explorer.runtime.launch.torchrun import torchrun_rank, under_torchrun
+    from explorer.runtime.launch.watchdog import TIMEOUT
+    from explorer.runtime.replay.start import replay_as_rank, run_on_gpus, seconds
 
     timeout = TIMEOUT if args.timeout is None else seconds("--timeout", args.timeout)
     options = {name: getattr(args, name) for name in ("device", "mode", "steps", "check", "checkpoint")}

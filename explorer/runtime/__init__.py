@@ -1,1 +1,1 @@
-"""Running a plan: its kernels and collectives, the processes that do so, and what they measure."""
+"""Executing a program. It needs only torch."""

@@ -11,16 +11,16 @@ from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
-from explorer.runtime.buckets import bucket_stages, finished, run_bucket
-from explorer.runtime.collectives import Collectives
-from explorer.runtime.communication import Communication
-from explorer.runtime.compiled import Region, with_regions
+from explorer.runtime.collectives.buckets import bucket_stages, finished, run_bucket
+from explorer.runtime.collectives.communication import Communication
+from explorer.runtime.collectives.groups import background
+from explorer.runtime.collectives.redistribute import Collectives
 from explorer.runtime.devices import Work
-from explorer.runtime.groups import background
-from explorer.runtime.kernels import Box, Kernel, Local, kernel_for
-from explorer.runtime.optimizers import Optimizer
-from explorer.runtime.randomness import random_kernel
-from explorer.runtime.watchdog import beat
+from explorer.runtime.kernels.compiled import Region, with_regions
+from explorer.runtime.kernels.dispatch import Box, Kernel, Local, kernel_for
+from explorer.runtime.kernels.optimizers import Optimizer
+from explorer.runtime.kernels.randomness import random_kernel
+from explorer.runtime.launch.watchdog import beat
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
-from explorer.runtime.communication import Communication
+from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.layout import Layout, Shape
 from explorer.training import sameness
 from explorer.training.batches import Arguments, Batches

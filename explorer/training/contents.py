@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from explorer.errors import ExplorerError
-from explorer.runtime.checkpoint_files import ADAPTER, SINGLE
+from explorer.runtime.checkpoint.formats import ADAPTER, SINGLE
 from explorer.training import adapters
 from explorer.training.initializers import is_transformers
 from explorer.training.parallelize import Parallelized, one_device

@@ -13,7 +13,7 @@ from torch import nn
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path
-from explorer.runtime.checkpoint_files import INDEX, SINGLE
+from explorer.runtime.checkpoint.formats import INDEX, SINGLE
 from explorer.training.contents import Contents, Entry, trained_part, whole_model
 from explorer.training.parallelize import Parallelized
 from explorer.training.ranks import Ranks

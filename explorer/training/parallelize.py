@@ -15,8 +15,8 @@ from explorer.capture.arguments import digest
 from explorer.capture.model_state import check_model
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
-from explorer.runtime.checkpoints import Transforms
-from explorer.runtime.communication import Communication
+from explorer.runtime.checkpoint.weights import Transforms
+from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.storable import storable
 from explorer.training import sameness
 from explorer.training.batches import Arguments

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
-from explorer.runtime.collectives import Collectives
+from explorer.runtime.collectives.redistribute import Collectives
 from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout, Shape
 

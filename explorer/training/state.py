@@ -11,7 +11,7 @@ from explorer.capture.arguments import digest
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.graph.calls import from_bytes
-from explorer.runtime.checkpoints import Transforms, Wanted, Weights, matching
+from explorer.runtime.checkpoint.weights import Transforms, Wanted, Weights, matching
 from explorer.sharding.layout import Layout
 from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor

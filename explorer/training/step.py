@@ -15,7 +15,7 @@ from explorer.graph.calls import from_bytes, is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert, Store
-from explorer.runtime.communication import Communication
+from explorer.runtime.collectives.communication import Communication
 from explorer.runtime.executor import Executor
 from explorer.sharding.layout import Layout, shape_of
 from explorer.training.dtensors import as_dtensor

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from explorer.plan.summary.headline import Figure
-from explorer.runtime.run import Run
+from explorer.runtime.replay.run import Run
 from explorer.traces.compare import Comparison
 from explorer.traces.rows import Row, largest
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, MEMCPY, Timeline

@@ -13,8 +13,8 @@ import transformers
 from torch import nn
 
 import explorer
-from explorer.runtime.launch import on_ranks
-from explorer.runtime.stepper import Stepper
+from explorer.runtime.launch.spawn import on_ranks
+from explorer.runtime.replay.stepper import Stepper
 from tests.helpers import Step, mlp
 
 TARGET, ROUNDS = 1.1, 11

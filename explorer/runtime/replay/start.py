@@ -16,13 +16,13 @@ import torch
 from explorer.errors import ExplorerError, ExplorerWarning, one_of, positive_int
 from explorer.plan.files.plan_file import dumps
 from explorer.plan.plan import Plan
-from explorer.runtime.communication import Communication
-from explorer.runtime.custom_ops import Definition, check_ops, define, definitions
-from explorer.runtime.launch import on_ranks, private_folder
-from explorer.runtime.measure import Job, measure
-from explorer.runtime.run import Measured, Run
-from explorer.runtime.torchrun import Rank
-from explorer.runtime.watchdog import TIMEOUT
+from explorer.runtime.collectives.communication import Communication
+from explorer.runtime.kernels.custom_ops import Definition, check_ops, define, definitions
+from explorer.runtime.launch.spawn import on_ranks, private_folder
+from explorer.runtime.launch.torchrun import Rank
+from explorer.runtime.launch.watchdog import TIMEOUT
+from explorer.runtime.replay.measure import Job, measure
+from explorer.runtime.replay.run import Measured, Run
 from explorer.traces.matching import other_gpu
 from explorer.units import format_bytes
 
@@ -131,7 +131,7 @@ def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, communi
 def _with_weights(job: Job, plan: Plan, checkpoint: Any) -> Job:
     if checkpoint is None:
         return job
-    from explorer.runtime.checkpoints import Weights, wanted_by
+    from explorer.runtime.checkpoint.weights import Weights, wanted_by
 
     weights = Weights(checkpoint, wanted_by(plan.graph))
     weights.require()

@@ -9,13 +9,13 @@ from torch import Tensor
 from explorer.graph import Graph, ops
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.kernels import Local, kernel_for
-from explorer.runtime.randomness import random_kernel
-from explorer.runtime.values import whole_value
-from explorer.runtime.watchdog import beat
+from explorer.runtime.kernels.dispatch import Local, kernel_for
+from explorer.runtime.kernels.randomness import random_kernel
+from explorer.runtime.launch.watchdog import beat
+from explorer.runtime.replay.values import whole_value
 
 if TYPE_CHECKING:
-    from explorer.runtime.checkpoints import Weights
+    from explorer.runtime.checkpoint.weights import Weights
 
 
 @torch.no_grad()

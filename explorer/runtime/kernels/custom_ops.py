@@ -9,7 +9,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, ops
-from explorer.runtime.kernels import OWN_OPS
+from explorer.runtime.kernels.dispatch import OWN_OPS
 from explorer.sharding.signature import rule_for
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from explorer.graph import Node, Operand, ops
 from explorer.graph.calls import bind, call_torch
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime import banded, norms
+from explorer.runtime.kernels import banded, norms
 from explorer.sharding.layout import shape_of
 
 Box = tuple[slice, ...]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from explorer.graph.dtypes import torch_dtype
 from explorer.program.instructions import Convert
-from explorer.runtime.collectives import Collectives
+from explorer.runtime.collectives.redistribute import Collectives
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Shape, ranks
 

@@ -153,7 +153,7 @@ class Run(Measured, Reported):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file, with the plan in it and no tensors, that `explorer.load` reads."""
-        from explorer.runtime.run_file import save
+        from explorer.runtime.replay.run_file import save
 
         return save(self, path)
 

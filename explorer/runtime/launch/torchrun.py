@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from explorer.errors import ExplorerError
-from explorer.runtime.interfaces import loopback_only, towards
-from explorer.runtime.ranks import TIMEOUT, join_group
-from explorer.runtime.watchdog import Watchdog, beat
+from explorer.runtime.launch.interfaces import loopback_only, towards
+from explorer.runtime.launch.launcher import TIMEOUT, join_group
+from explorer.runtime.launch.watchdog import Watchdog, beat
 
 
 class Rank:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from explorer.graph.bands import Band, blocks
-from explorer.runtime import attention as whole
+from explorer.runtime.kernels import attention as whole
 
 
 def attention(

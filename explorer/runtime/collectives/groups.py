@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from explorer.hardware.network import groups_along
 from explorer.runtime.devices import Background
-from explorer.runtime.watchdog import beat
+from explorer.runtime.launch.watchdog import beat
 from explorer.sharding.layout import Mesh
 
 _SHARED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()  # by default process group

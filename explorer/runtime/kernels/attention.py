@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from explorer.runtime import attention_dropout
+from explorer.runtime.kernels import attention_dropout
 
 aten = torch.ops.aten
 _ROW_ALIGNMENT = 32  # of the memory-efficient kernel's log-sum-exp

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from explorer.program.instructions import Compute, Convert, Free, Instruction, Wait
-from explorer.runtime.compiled import Region
 from explorer.runtime.executor import Executor, T
+from explorer.runtime.kernels.compiled import Region
 
 
 class _Allocations(TorchFunctionMode):

@@ -9,13 +9,13 @@ from torch import Tensor
 from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import from_bytes
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.kernels import Box
-from explorer.runtime.randomness import seed_of
-from explorer.runtime.watchdog import beat
+from explorer.runtime.kernels.dispatch import Box
+from explorer.runtime.kernels.randomness import seed_of
+from explorer.runtime.launch.watchdog import beat
 from explorer.sharding.layout import shape_of
 
 if TYPE_CHECKING:
-    from explorer.runtime.checkpoints import Weights
+    from explorer.runtime.checkpoint.weights import Weights
 
 _BLOCK = 2**21  # elements that are drawn at once, so that no rank has to make the whole of a large tensor
 

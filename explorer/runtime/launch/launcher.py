@@ -1,4 +1,4 @@
-"""The process that starts the ranks, and ends them all when one fails: `python -m explorer.runtime.ranks FOLDER`.
+"""The process that starts the ranks, and ends them all when one fails: `python -m explorer.runtime.launch.launcher FOLDER`.
 
 Running as a module of its own, it never imports the user's script, which therefore needs no `__main__` guard.
 """
@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from explorer.runtime.watchdog import Progress, Watchdog, first_failure, no_progress
+from explorer.runtime.launch.watchdog import Progress, Watchdog, first_failure, no_progress
 
 # For one collective. It is long since the watchdog finds a hang first, and a rank may rightly wait for another's check.
 TIMEOUT = datetime.timedelta(minutes=30)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.runtime.communication import Comm, Communication
+from explorer.runtime.collectives.communication import Comm, Communication
 
 # torch 2.13 renamed these two.
 all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -7,11 +7,11 @@ import torch
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Update
 from explorer.runtime.executor import Executor
-from explorer.runtime.optimizers import Optimizer
-from explorer.runtime.values import part_of_value
+from explorer.runtime.kernels.optimizers import Optimizer
+from explorer.runtime.replay.values import part_of_value
 
 if TYPE_CHECKING:
-    from explorer.runtime.checkpoints import Weights
+    from explorer.runtime.checkpoint.weights import Weights
 
 
 class Stepper(Executor):

@@ -11,7 +11,7 @@ from explorer.files import as_path, write_atomically
 from explorer.plan.files.codec import decoder, encode
 from explorer.plan.files.plan_file import MAX_BYTES, checking, document_of, plan_from, read_document
 from explorer.plan.plan import Plan
-from explorer.runtime.run import Run
+from explorer.runtime.replay.run import Run
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
 from explorer.version import __version__
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Convert, Free, Instruction, Task, Wait
 from explorer.program.simulator import simulate
-from explorer.runtime.watching import Timed
+from explorer.runtime.replay.watching import Timed
 from explorer.traces.predicted import simulated_timeline
 from explorer.traces.timeline import COMM_KINDS, Span, Timeline
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from explorer.graph import Node, ops
-from explorer.runtime.kernels import Kernel, Local, kernel_for
+from explorer.runtime.kernels.dispatch import Kernel, Local, kernel_for
 
 
 def seed_of(*key: object) -> int:

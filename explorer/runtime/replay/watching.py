@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
-from explorer.runtime.collectives import unwatched
-from explorer.runtime.compiled import Region
+from explorer.runtime.collectives.redistribute import unwatched
 from explorer.runtime.devices import Clock
 from explorer.runtime.executor import Executor, T
+from explorer.runtime.kernels.compiled import Region
 from explorer.traces.predicted import compute_kind
 from explorer.traces.timeline import Span
 

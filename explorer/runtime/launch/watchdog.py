@@ -20,6 +20,7 @@ _TICK = 0.5
 _ANSWER_TIME = 4 * _TICK  # for a rank that is alive to see what the others have posted
 _FAILURE, _PROGRESS, _STALLED = "explorer/failure", "explorer/progress", "explorer/stalled"
 _WAITING = "It waits for a peer"
+_COLLECTIVES = Path(__file__).parents[1] / "collectives"
 _beats = 0
 
 
@@ -134,6 +135,6 @@ def _stacks() -> str:
     frames = sys._current_frames()
     main = traceback.extract_stack(frames.pop(threading.main_thread().ident or 0))
     others = map(traceback.extract_stack, frames.values())
-    stacks = [main, *(stack for stack in others if any(Path(at.filename).stem == "collectives" for at in stack))]
+    stacks = [main, *(stack for stack in others if any(Path(at.filename).parent == _COLLECTIVES for at in stack))]
     waits = any(Path(stack[-1].filename).is_relative_to(Path(dist.__file__).parent) for stack in stacks)
     return f"{_WAITING if waits else 'It is'} at:\n" + "and beside that at:\n".join("".join(s.format()) for s in stacks)

@@ -10,11 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from explorer.runtime.communication import Communication
-from explorer.runtime.cuts import Cut, cut_of
-from explorer.runtime.groups import group_along
-from explorer.runtime.kernels import Box
-from explorer.runtime.staging import (
+from explorer.runtime.collectives.communication import Communication
+from explorer.runtime.collectives.cuts import Cut, cut_of
+from explorer.runtime.collectives.groups import group_along
+from explorer.runtime.collectives.staging import (
     all_gather_flat,
     as_bytes,
     for_group,
@@ -22,7 +21,8 @@ from explorer.runtime.staging import (
     staged_all_gather,
     staged_reduce_scatter,
 )
-from explorer.runtime.watchdog import beat
+from explorer.runtime.kernels.dispatch import Box
+from explorer.runtime.launch.watchdog import beat
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout, Mesh, Shape
 

@@ -14,7 +14,8 @@ from typing import TypeVar
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.runtime.interfaces import loopback_only
+from explorer.runtime.launch import launcher
+from explorer.runtime.launch.interfaces import loopback_only
 
 T = TypeVar("T")
 _GRACE = 3  # seconds for the launcher to end its ranks
@@ -49,33 +50,33 @@ def on_ranks(
         launch |= {"timeout": timeout, "threads": max(torch.get_num_threads() // processes, 1)}
         (folder / "launch").write_bytes(pickle.dumps(launch))
         # A new interpreter, and not a fork of this one, which may have used CUDA.
-        command = [sys.executable, "-P", "-m", "explorer.runtime.ranks", str(folder)]
+        command = [sys.executable, "-P", "-m", launcher.__name__, str(folder)]
         with (folder / "log").open("wb") as log:
-            launcher = subprocess.Popen(
+            process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             )
         try:
-            launcher.wait()
+            process.wait()
         finally:
-            _end(launcher)
-        if launcher.returncode:
+            _end(process)
+        if process.returncode:
             why = next(file for file in (folder / "error", folder / "log") if file.exists()).read_text(
                 "utf-8", "replace"
             )
-            why = why or f"The process that started them ended with code {launcher.returncode}."
+            why = why or f"The process that started them ended with code {process.returncode}."
             raise ExplorerError(f"the work stopped, and all ranks were ended. {why}")
         return pickle.loads((folder / "result").read_bytes())
 
 
-def _end(launcher: subprocess.Popen[bytes]) -> None:
-    assert launcher.stdin is not None
+def _end(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin is not None
     try:
-        launcher.stdin.close()
+        process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):  # it is still starting up
-            launcher.wait(_GRACE)
+            process.wait(_GRACE)
     finally:  # on a second interrupt too
         if hasattr(os, "killpg"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(launcher.pid, signal.SIGKILL)
-        launcher.kill()
-        launcher.wait()
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.wait()

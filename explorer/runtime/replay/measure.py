@@ -13,19 +13,19 @@ from explorer.errors import ExplorerWarning
 from explorer.graph import ops
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Store
-from explorer.runtime.alone import estimate
-from explorer.runtime.collectives import gather_on_first
-from explorer.runtime.communication import Communication
+from explorer.runtime.collectives.communication import Communication
+from explorer.runtime.collectives.redistribute import gather_on_first
 from explorer.runtime.devices import Clock, tf32_set_to
-from explorer.runtime.reference import max_error, unsharded_step
-from explorer.runtime.run import Measured
-from explorer.runtime.stepper import Stepper
-from explorer.runtime.storage import StorageWatcher
-from explorer.runtime.watching import StepWatcher
+from explorer.runtime.replay.one_rank import estimate
+from explorer.runtime.replay.reference import max_error, unsharded_step
+from explorer.runtime.replay.run import Measured
+from explorer.runtime.replay.stepper import Stepper
+from explorer.runtime.replay.storage import StorageWatcher
+from explorer.runtime.replay.watching import StepWatcher
 from explorer.traces.timeline import Timeline
 
 if TYPE_CHECKING:
-    from explorer.runtime.checkpoints import Weights
+    from explorer.runtime.checkpoint.weights import Weights
 
 Part = tuple[int, tuple[slice, ...], Tensor]  # a sink, and the box and values that one rank has of it
 _MOST_WATCHED = 3  # steps

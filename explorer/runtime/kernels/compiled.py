@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph, ops
 from explorer.graph.calls import is_random
 from explorer.program.instructions import Compute, Free, Instruction
-from explorer.runtime.kernels import Box, Kernel
+from explorer.runtime.kernels.dispatch import Box, Kernel
 
 # Attention is one fused kernel already, and experts' sizes depend on the data.
 _EAGER = {ops.ATTENTION, ops.ATTENTION_BACKWARD, ops.GROUPED_MATMUL}

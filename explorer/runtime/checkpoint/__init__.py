@@ -1,0 +1,1 @@
+"""Reading a rank's part of saved weights."""

@@ -1,0 +1,1 @@
+"""Redistributing tensors between ranks."""

@@ -1,0 +1,1 @@
+"""Running one node on a rank's local tensors."""

@@ -1,0 +1,1 @@
+"""Starting the ranks, and ending them all when one fails or hangs."""
