@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from explorer.traces.trace import Trace
     from explorer.training.export import export
     from explorer.training.parallelize import parallelize
-    from explorer.views.widget import explore
+    from explorer.widget.explore import explore
 
 _HOMES = {
     "GPU": "hardware",
@@ -44,7 +44,7 @@ _HOMES = {
     "capture": "capture.trace",
     "capture_hf": "capture.hf.capture",
     "compare_clusters": "solver.clusters",
-    "explore": "views.widget",
+    "explore": "widget.explore",
     "load": "runtime.replay.run_file",
     "register_op": "solver.register",
     "run_on_gpus": "runtime.replay.start",

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import explorer
-from explorer.views import widget
+from explorer.widget import explore as widget
 from tests.helpers import h100s, least_memory, mlp_graph
 
 

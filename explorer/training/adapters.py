@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from explorer.errors import ExplorerError
-from explorer.training.twin import state_of
+from explorer.training.module_copy import state_of
 
 
 def _peft(name: str, module: str = "peft") -> Any:

@@ -17,13 +17,13 @@ from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.layout import Layout, Shape
-from explorer.training import sameness
+from explorer.training import plan_checks
 from explorer.training.batches import Arguments, Batches
-from explorer.training.carry import carry_over
+from explorer.training.module_copy import state_of
 from explorer.training.operations import Operations
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted
-from explorer.training.twin import state_of
+from explorer.training.transfer import carry_over
 from explorer.units import format_bytes
 
 _PROGRAMS_KEPT = 128
@@ -57,7 +57,7 @@ class Calls:
         self.compiled: dict[Any, Compiled] = {}
         self.traces: Counter[Any] = Counter()  # by the inputs' shapes
         self.first_settings: Any = None
-        self._fingerprint = digest(sameness.fingerprint(plan.graph))
+        self._fingerprint = digest(plan_checks.fingerprint(plan.graph))
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.plan.graph.call.arguments.get("use_cache") == "False":  # caches are never returned
@@ -76,7 +76,7 @@ class Calls:
             "train() and eval(), or autocast": mode_of(model),
         }
         shapes = self._agree(outline, tensors)
-        sameness.check_tf32(self.plan.tf32)
+        plan_checks.check_tf32(self.plan.tf32)
 
         key = (tuple(sorted(outline.items())), tuple(sorted(shapes.items())), settings := settings_of(model))
         compiled = self.compiled.pop(key, None)
@@ -132,19 +132,19 @@ class Calls:
     def _compile(self, model: nn.Module, arguments: Arguments, training: bool, unchanged: bool) -> Compiled:
         planned = self.plan.graph
         with self.ranks.together():
-            sameness.check_state(model, planned)
+            plan_checks.check_state(model, planned)
             dtype = planned.call.compute_dtype
             trace = Trace(self.skeleton(model), torch_dtype(dtype) if dtype else None)
             trace.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
             graph = trace.graph({name: self.batches.dims[name] for name in trace.inputs})
             if unchanged and _is_the_captured_call(graph, planned):
-                sameness.check_forward(graph, planned)
+                plan_checks.check_forward(graph, planned)
             if unchanged and (graph.inputs.keys(), graph.call.arguments) == (
                 planned.inputs.keys(),
                 planned.call.arguments,
             ):
-                sameness.check_trained(graph, planned)
-            fingerprint = digest(sameness.fingerprint(graph))
+                plan_checks.check_trained(graph, planned)
+            fingerprint = digest(plan_checks.fingerprint(graph))
             plan = self._plan_for(graph, fingerprint)
         fix = "Build the same model, with the same settings and frozen weights, on every rank."
         self.ranks.require_same("the model's graph", f"{len(graph.nodes)} nodes ({fingerprint:x})", fix)

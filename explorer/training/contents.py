@@ -15,8 +15,8 @@ from explorer.errors import ExplorerError
 from explorer.runtime.checkpoint.formats import ADAPTER, SINGLE
 from explorer.training import adapters
 from explorer.training.initializers import is_transformers
+from explorer.training.module_copy import like, state_of, twin
 from explorer.training.parallelize import Parallelized, one_device
-from explorer.training.twin import like, state_of, twin
 
 
 class Entry(NamedTuple):

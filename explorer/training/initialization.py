@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from explorer.errors import ExplorerError
 from explorer.sharding.layout import Layout
 from explorer.training.initializers import run_initializers
+from explorer.training.module_copy import like, names_of, place_of, state_of, twin
 from explorer.training.paging import Page, Pager
 from explorer.training.ranks import Ranks
-from explorer.training.twin import like, names_of, place_of, state_of, twin
 
 
 def initialize(

@@ -13,8 +13,8 @@ from torch import nn
 from explorer.capture.arguments import digest
 from explorer.errors import ExplorerError
 from explorer.training import adapters
+from explorer.training.module_copy import names_of, place_of, state_of
 from explorer.training.paging import Pager
-from explorer.training.twin import names_of, place_of, state_of
 
 
 def run_initializers(model: nn.Module, wanted: set[int], pager: Pager) -> None:

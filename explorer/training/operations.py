@@ -23,11 +23,11 @@ from explorer.program.pricing import StepSettings
 from explorer.sharding.layout import Layout, Shape, shape_of
 from explorer.sharding.storable import in_mesh_order
 from explorer.training.batches import Batches
-from explorer.training.carry import carry_over
 from explorer.training.dtensors import as_dtensor
 from explorer.training.outputs import Output, Part
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted
+from explorer.training.transfer import carry_over
 
 _CALLS_KEPT = 512
 

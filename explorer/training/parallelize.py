@@ -18,12 +18,12 @@ from explorer.plan.plan import Plan
 from explorer.runtime.checkpoint.weights import Transforms
 from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.storable import storable
-from explorer.training import sameness
+from explorer.training import plan_checks
 from explorer.training.batches import Arguments
 from explorer.training.calls import Calls, settings_of
+from explorer.training.module_copy import on_meta, twin
 from explorer.training.ranks import Ranks
 from explorer.training.state import sharded_twin
-from explorer.training.twin import on_meta, twin
 
 # What the root module does around its forward. It is part of the trace, and must not run a second time outside it.
 _TRACED = (
@@ -94,9 +94,9 @@ def parallelize(
         if isinstance(model, Parallelized):
             raise ExplorerError("the model is already parallelized. Pass the one-device model.")
         model, communication = check_model(model), Communication.of(communication)
-        sameness.check_state(model, plan.graph)
-        sameness.check_frozen(model, plan.graph)
-        sameness.check_tf32(plan.tf32)
+        plan_checks.check_state(model, plan.graph)
+        plan_checks.check_frozen(model, plan.graph)
+        plan_checks.check_tf32(plan.tf32)
     steps = [(type(step).__name__, getattr(step, "node", 0)) for step in plan.program.forward + plan.program.backward]
     mark = f"the plan {digest((steps, [buffer.layout for buffer in plan.program.buffers])):x}"
     ranks.require_same("the plan", mark, "Solve once, save the plan, and load that file on every rank.")

@@ -17,8 +17,8 @@ from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
 from explorer.training.initialization import initialize
 from explorer.training.initializers import is_transformers
+from explorer.training.module_copy import like, names_of, on_meta, place_of, state_of, twin
 from explorer.training.ranks import Ranks
-from explorer.training.twin import like, names_of, on_meta, place_of, state_of, twin
 
 _MOST_NAMED = 6
 

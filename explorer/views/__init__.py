@@ -1,1 +1,1 @@
-"""A plan for people: figures, the report and the widget."""
+"""Drawing. A view is handed what it draws, and never solves."""

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import explorer
-from explorer.training.carry import carry_over
+from explorer.training.transfer import carry_over
 from tests.helpers import h100s
 from tests.training import check_on, llama, tokens
 

@@ -8,7 +8,7 @@ from torch import nn
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Node
 from explorer.graph.dtypes import dtype_name
-from explorer.training.twin import names_of, state_of
+from explorer.training.module_copy import names_of, state_of
 
 _MOST_NAMED = 6
 

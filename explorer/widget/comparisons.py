@@ -13,11 +13,11 @@ from explorer.solver.arguments import default_budget
 from explorer.solver.explain import Explanation, explaining, placed_by
 from explorer.solver.solve import least_memory, solve, solve_again
 from explorer.solver.sweeps import meshes_of
-from explorer.views.canvas import Canvas
 from explorer.views.data import Data
 from explorer.views.fragments import explanation_html, rival_changes_html
 from explorer.views.rivals import RecipeShelf, Rivals, mesh_name, point, rejections
-from explorer.views.worker import Job, Worker
+from explorer.widget.canvas import Canvas
+from explorer.widget.worker import Job, Worker
 
 _CURVE_STEPS = 8
 

@@ -17,13 +17,13 @@ from explorer.solver.arguments import default_budget
 from explorer.solver.solve import check_names, least_memory, solve
 from explorer.units import parse_bytes
 from explorer.views.call import solve_call
-from explorer.views.canvas import Canvas
-from explorer.views.context import Context, problem_of
-from explorer.views.controls import Controls
 from explorer.views.data import plan_data
 from explorer.views.fragments import changes_html
 from explorer.views.markup import packed_json
-from explorer.views.worker import Job, Worker
+from explorer.widget.canvas import Canvas
+from explorer.widget.comparisons import Context, problem_of
+from explorer.widget.controls import Controls
+from explorer.widget.worker import Job, Worker
 
 
 def explore(graph: Graph, cluster: Cluster, **options: Any) -> "Explorer":

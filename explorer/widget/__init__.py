@@ -1,0 +1,1 @@
+"""The notebook's controls, which solve again and redraw."""
