@@ -3,7 +3,6 @@
 import itertools
 import math
 
-import cvxpy
 import pytest
 import torch
 from torch import nn
@@ -302,10 +301,7 @@ def test_a_time_out_with_no_plan_is_an_error(monkeypatch):
     graph = llama()
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), time_limit=1e-9)
-    original = cvxpy.Problem.solve  # now HiGHS itself runs out
-    monkeypatch.setattr(
-        cvxpy.Problem, "solve", lambda self, **options: original(self, **options | {"time_limit": 1e-7})
-    )
+    monkeypatch.setitem(highs._OPTIONS, "time_limit", 1e-7)  # now HiGHS itself runs out
     with pytest.raises(explorer.ExplorerError, match="no plan within time_limit"):
         explorer.solve(graph, h100s(4, 2), memory_budget="600MiB", time_limit=60)
 

@@ -1,4 +1,4 @@
-"""The process that starts the ranks, and ends them all when one fails: `python -m explorer.runtime.launch.launcher FOLDER`.
+"""The process that starts the ranks, and ends them all when one fails. `on_ranks` runs it with `python -m`.
 
 Running as a module of its own, it never imports the user's script, which therefore needs no `__main__` guard.
 """

@@ -1,26 +1,30 @@
-"""One call of HiGHS, through cvxpy."""
+"""One call of HiGHS, on a problem that cvxpy states."""
 
 import math
-import sys
-import threading
 import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import highspy
 import numpy as np
+from highspy import HighsModelStatus as Status
 from scipy import sparse
 
 from explorer.solver.milp.linear import Model
 
-_FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
+_INFEASIBLE = (Status.kInfeasible, Status.kUnboundedOrInfeasible)
+_STOPPED_EARLY = (
+    Status.kObjectiveBound,
+    Status.kObjectiveTarget,
+    Status.kTimeLimit,
+    Status.kIterationLimit,
+    Status.kSolutionLimit,
+)
 # The LP is nearly integral, so strong branching, cuts below the root, restarts and most heuristics cost more
 # than they save.
 _OPTIONS = {
+    "log_to_console": False,
     "threads": 1,
     "mip_allow_restart": False,
     "mip_detect_symmetry": False,
@@ -81,13 +85,42 @@ class Highs:
         **options: float,
     ) -> Answer:
         """Minimize with `rows` at most 0 as well, and with the variables in the mask `zero` left out."""
-        if (left := deadline - time.monotonic()) <= 0:
+        if time.monotonic() >= deadline:
             return UNKNOWN
         present = np.ones_like(self.integer) if zero is None else ~zero
-        whole = self.integer & present & (not relaxed)
+        integer = self.integer & present & (not relaxed)
+        lp, columns = self._state(costs, rows, integer, present & ~integer)
+        # On a problem at the very edge of feasibility the simplex method can give up. Presolve is the usual cause.
+        for presolve in ("choose", "off"):
+            time_limit = min(max(deadline - time.monotonic(), 0.0), 1e9)
+            solver = _run(lp, {"time_limit": time_limit, "presolve": presolve} | _OPTIONS | options)
+            if (status := solver.getModelStatus()) in (Status.kOptimal, *_INFEASIBLE, *_STOPPED_EARLY):
+                break
+        else:
+            return UNKNOWN
+        if status in _INFEASIBLE:
+            return Answer(None, math.inf, math.inf)
+        info, result = solver.getInfo(), solver.getSolution()
+        solution = np.zeros(len(costs))
+        if integer.any():
+            if info.primal_solution_status != highspy.kSolutionStatusFeasible:
+                return UNKNOWN._replace(bound=info.mip_dual_bound)
+            solution[columns] = result.col_value
+            return Answer(solution, float(costs @ solution), info.mip_dual_bound)
+        if status != Status.kOptimal:
+            return UNKNOWN
+        prices = np.full(len(costs), math.inf)
+        solution[columns], prices[columns] = result.col_value, result.col_dual
+        value = float(costs @ solution)
+        return Answer(solution, value, value, prices, -sum(result.row_dual[lp.num_row_ - rows.shape[0] :]))
+
+    def _state(
+        self, costs: np.ndarray, rows: sparse.csr_array, integer: np.ndarray, continuous: np.ndarray
+    ) -> tuple[highspy.HighsLp, np.ndarray]:
+        """The problem over the variables in the two masks, and which variable each of its columns is."""
         parts = [
-            (mask, cp.Variable(int(mask.sum()), integer=integer, bounds=[self.lower[mask], self.upper[mask]]))
-            for mask, integer in ((whole, True), (present & ~whole, False))
+            (mask, cp.Variable(int(mask.sum()), integer=mask is integer, bounds=[self.lower[mask], self.upper[mask]]))
+            for mask in (integer, continuous)
             if mask.any()
         ]
 
@@ -96,48 +129,38 @@ class Highs:
 
         limits = sparse.vstack([self.inequalities, rows], format="csr")
         problem = cp.Problem(cp.Minimize(times(costs[None])), [times(self.equalities) == 0, times(limits) <= 0])
-        # On a problem at the very edge of feasibility the simplex method can give up. Presolve is the usual cause.
-        for presolve in ("choose", "off"):
-            settings = _OPTIONS | options | {"time_limit": min(left, 1e9), "presolve": presolve}
-            try:
-                _interruptibly(partial(problem.solve, solver=cp.HIGHS, warm_start=False, **settings))
-                break
-            except (cp.SolverError, ValueError):  # cvxpy raises the second for a status that it does not know
-                if presolve == "off" or (left := deadline - time.monotonic()) <= 0:
-                    return UNKNOWN
-        if "infeasible" in problem.status:
-            return Answer(None, math.inf, math.inf)
-        info = problem.solver_stats.extra_stats
-        # When it stops early, cvxpy can hand back zeros as if they were a solution.
-        if info.primal_solution_status != _FEASIBLE or (not whole.any() and problem.status != cp.OPTIMAL):
-            return UNKNOWN._replace(bound=info.mip_dual_bound) if whole.any() else UNKNOWN
-        solution = np.zeros(len(whole))
-        for mask, variable in parts:
-            solution[mask] = variable.value
-        value = float(costs @ solution)
-        if whole.any():
-            return Answer(solution, value, info.mip_dual_bound)
-        equal, at_most = (constraint.dual_value for constraint in problem.constraints)
-        prices = costs + equal @ self.equalities + at_most @ limits
-        return Answer(solution, value, value, prices, float(at_most[self.inequalities.shape[0] :].sum()))
+        data = problem.get_problem_data(cp.HIGHS)[0]
+        parts.sort(key=lambda part: data["param_prob"].var_id_to_col[part[1].id])
+        return _highs_lp(data), np.concatenate([np.flatnonzero(mask) for mask, _ in parts])
 
 
-def _interruptibly(solve: Callable[[], object]) -> None:
+def _highs_lp(data: dict[str, Any]) -> highspy.HighsLp:
+    """From cvxpy's standard form: `A x = b` in the first rows, and `A x <= b` in the rest."""
+    lp, matrix = highspy.HighsLp(), data["A"].tocsc()
+    lp.num_row_, lp.num_col_ = matrix.shape
+    lp.col_cost_, lp.col_lower_, lp.col_upper_ = data["c"], data["lower_bounds"], data["upper_bounds"]
+    lp.row_lower_, lp.row_upper_ = np.where(np.arange(lp.num_row_) < data["dims"].zero, data["b"], -np.inf), data["b"]
+    lp.a_matrix_.format_ = highspy.MatrixFormat.kColwise
+    lp.a_matrix_.start_, lp.a_matrix_.index_, lp.a_matrix_.value_ = matrix.indptr, matrix.indices, matrix.data
+    if integers := set(data["int_vars_idx"]):
+        kinds = highspy.HighsVarType
+        lp.integrality_ = [kinds.kInteger if column in integers else kinds.kContinuous for column in range(lp.num_col_)]
+    return lp
+
+
+def _run(lp: highspy.HighsLp, options: dict[str, Any]) -> highspy.Highs:
     """HiGHS never looks at Python's signals, so it runs on a thread while this one waits for an interrupt.
 
-    cvxpy hands out its `Highs` object only afterwards. To stop it, it is looked up in that thread's frame.
+    That is also why cvxpy does not make the call: it would hand out the solver only once that had finished.
     """
-    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
-        # These are about statuses that the caller reads.
-        warnings.filterwarnings("ignore", message="Solution may be inaccurate|\\s*The problem is either infeasible")
-        thread = pool.submit(threading.get_ident).result()
-        future = pool.submit(solve)
+    solver = highspy.Highs()
+    for name, value in options.items():
+        if solver.setOptionValue(name, value) == highspy.HighsStatus.kError:
+            raise ValueError(f"this HiGHS does not take {name}={value!r}")
+    solver.passModel(lp)
+    with ThreadPoolExecutor(1) as pool:
         try:
-            future.result()
+            pool.submit(solver.run).result()
         finally:
-            while not future.done():
-                frame = sys._current_frames().get(thread)
-                for found in list(frame.f_locals.values()) if frame else ():
-                    if isinstance(found, highspy.Highs):
-                        found.setOptionValue("time_limit", 0.0)
-                wait([future], timeout=0.05)
+            solver.setOptionValue("time_limit", 0.0)  # stops it, if this thread was interrupted
+    return solver
