@@ -12,6 +12,7 @@ from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError
 from explorer.version import __version__
 
 if TYPE_CHECKING:
+    from explorer.caches import clear_caches
     from explorer.calibration.calibrate import calibrate
     from explorer.capture.hf.capture import capture_hf
     from explorer.capture.trace import capture
@@ -42,6 +43,7 @@ _HOMES = {
     "Plan": "plan.plan",
     "Run": "runtime.replay.run",
     "capture": "capture.trace",
+    "clear_caches": "caches",
     "capture_hf": "capture.hf.capture",
     "compare_clusters": "solver.clusters",
     "explore": "widget.explore",
@@ -80,6 +82,7 @@ __all__ = [
     "calibrate",
     "capture",
     "capture_hf",
+    "clear_caches",
     "compare_clusters",
     "compare_meshes",
     "explore",

@@ -1,20 +1,61 @@
-"""What stays with a graph between calls of `solve`. An entry follows from its key, so history changes no plan."""
+"""Results that are derived from a graph or a plan, and kept for as long as it lives."""
 
+import threading
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+from weakref import WeakSet
 
-from explorer.graph import Graph
-from explorer.hardware.work import FLOP_COUNTS
-from explorer.sharding.signature import RULES
-
+P = ParamSpec("P")
 T = TypeVar("T")
+_owners: WeakSet[Any] = WeakSet()
+_lock = threading.RLock()  # the widget works on threads
 
 
-def cached(graph: Graph, shelf: str, key: Hashable, make: Callable[[], T], keep: int = 6) -> T:
-    """The last `keep` entries of each shelf are kept. Registering an op makes all of them stale."""
-    entries = graph.derived.setdefault(shelf, {})
-    key = (key, *RULES.values(), *FLOP_COUNTS.values())
-    entries[key] = found = entries.pop(key) if key in entries else make()
-    if len(entries) > keep:
-        del entries[next(iter(entries))]
-    return found
+def cached(
+    *, keep: int | None = None, key: Callable[..., Hashable] | None = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Keep a function's results in the `derived` dict of its first argument. All arguments go by position.
+
+    A result must follow from the arguments alone, so that what was solved before never changes a plan.
+
+    Args:
+        keep: How many results to keep for one object, the most recently used. By default all.
+        key: Maps the other arguments to what tells two calls apart. By default that is all of them.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @wraps(function)
+        def lookup(owner: Any, *args: Any) -> T:
+            entry = key(*args) if key else args
+            with _lock:
+                _owners.add(owner)
+                entries = vars(owner).setdefault("derived", {}).setdefault(name, {})
+                if entry in entries:
+                    entries[entry] = result = entries.pop(entry)
+                    return result
+            result = function(owner, *args)
+            with _lock:
+                entries[entry] = result
+                if keep is not None and len(entries) > keep:
+                    del entries[next(iter(entries))]
+            return result
+
+        name = f"{function.__module__}.{function.__qualname__}"
+        return lookup
+
+    return decorate
+
+
+def clear_caches() -> None:
+    """Free what graphs and plans keep between calls, such as built MILPs and priced recipes. No result changes.
+
+    Example:
+        >>> before = explorer.solve(graph, cluster)
+        >>> explorer.clear_caches()
+        >>> explorer.solve(graph, cluster).step_time == before.step_time
+        True
+    """
+    with _lock:
+        for owner in list(_owners):
+            vars(owner)["derived"].clear()

@@ -21,7 +21,7 @@ from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Strategy, all_strategies
 from explorer.solver.milp import highs
 from explorer.solver.milp.space import space_of
-from explorer.solver.solve import estimate
+from explorer.solver.solve import estimate, search_for
 from tests.architectures import small_config
 from tests.helpers import Step, h100s, least_memory, mlp_graph
 
@@ -138,8 +138,8 @@ def test_three_axes_and_an_axis_of_one(graph):
 def test_the_milp_does_not_grow_with_the_layers():
     sizes = []
     for layers in (4, 24):
-        explorer.solve(deep := llama(layers), h100s(4, 2))
-        (search,) = deep.derived["searches"].values()
+        plan = explorer.solve(llama(layers), h100s(4, 2))
+        search = search_for(plan.graph, plan.cluster, plan.settings, plan.request)
         sizes.append(len(search.problem.model.upper))
     assert sizes[1] <= sizes[0]
 

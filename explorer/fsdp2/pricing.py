@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from itertools import pairwise
 
+from explorer.caches import cached
 from explorer.fsdp2.resolve import StockLayout
 from explorer.fsdp2.schedule import stock_program
 from explorer.fsdp2.strategies import strategies_of, weight_layout
+from explorer.fsdp2.structure import Model
 from explorer.fsdp2.units import Habits, Unit
 from explorer.graph import Node, ops
 from explorer.graph.module_tree import enclosing
@@ -14,7 +16,7 @@ from explorer.plan.pins import Pin
 from explorer.program.lowering import Decisions, lower
 from explorer.program.pricing import Pricer
 from explorer.program.simulator import simulate
-from explorer.program.windows import windows_of
+from explorer.program.windows import Window, windows_of
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.strategy import Strategy
 
@@ -29,11 +31,7 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
     edges = (edge for span in [*spans.values(), *(span for span, _ in runs)] for edge in (span.start, span.stop))
     cuts = sorted({0, len(tree.forward), *edges})
     segment_at = {cut: index for index, cut in enumerate(cuts)}
-    segments = [tree.forward[start:stop] for start, stop in pairwise(cuts)] or [[]]
-    if (key := ("windows", *cuts)) not in model.memo:
-        windows = windows_of(graph, segments)
-        model.memo[key] = windows, {(v.id, i) for i, w in enumerate(windows) for n in w.nodes for v in n.inputs}
-    windows, kept = model.memo[key]
+    windows, kept = _windows(model, tuple(cuts))
 
     recomputed: set[int] = set()
     cached: dict[int, list[int]] = {}
@@ -50,7 +48,7 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
 
     strategies = strategies_of(layout, pricer.cluster, pins)
     draft = lower(windows, Decisions(strategies, recomputed, kept), pricer)
-    units = {"": Unit(0, len(segments) - 1, False, False)}
+    units = {"": Unit(0, max(len(cuts) - 2, 0), False, False)}
     for path in sorted(layout.units, key=lambda path: (spans[path].start, -spans[path].stop, path)):
         if span := spans[path]:
             start = tree.modules[path].calls[0].start
@@ -70,6 +68,15 @@ def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ..
     return Found(
         program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *_mixing_notes(layout))
     )
+
+
+@cached()
+def _windows(model: Model, cuts: tuple[int, ...]) -> tuple[list[Window], set[tuple[int, int]]]:
+    """The windows of a forward that is cut at these positions, and each value that one of them reads."""
+    windows = windows_of(model.graph, [model.tree.forward[start:stop] for start, stop in pairwise(cuts)] or [[]])
+    return windows, {
+        (value.id, i) for i, window in enumerate(windows) for node in window.nodes for value in node.inputs
+    }
 
 
 def _detours(layout: StockLayout, strategies: list[Strategy], mesh: Mesh) -> dict[int, tuple[int, Layout]]:

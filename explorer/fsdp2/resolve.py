@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from explorer.caches import cached
 from explorer.errors import ExplorerError
-from explorer.fsdp2.structure import Model
+from explorer.fsdp2.structure import Model, model_of
 from explorer.fsdp2.tensor_parallel.megatron import Extent, checked, megatron, tensor_parallel
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Graph
@@ -47,10 +46,6 @@ class StockLayout:
     @property
     def data_axes(self) -> tuple[int, ...]:
         return tuple(sorted(self.replicate + self.shard))
-
-
-def model_of(graph: Graph) -> Model:
-    return cached(graph, "modules", (), lambda: Model(graph), keep=1)
 
 
 def compute_dtype_of(graph: Graph) -> str | None:

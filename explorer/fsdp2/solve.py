@@ -1,14 +1,16 @@
 """Plans that stock PyTorch can run: pricing a recipe, and searching for the best."""
 
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 
 from explorer.caches import cached
 from explorer.errors import ExplorerError
 from explorer.fsdp2.candidates import Saving, checkpoint_choices
 from explorer.fsdp2.pricing import priced
-from explorer.fsdp2.resolve import model_of, resolve
+from explorer.fsdp2.resolve import resolve
 from explorer.fsdp2.search import Priced, StockSearch
+from explorer.fsdp2.structure import model_of
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.candidate import Found, OutOfTime
@@ -18,17 +20,27 @@ from explorer.plan.recipe import Recipe
 from explorer.program.pricing import Pricer, StepSettings
 
 
+def _without_budget(cluster: Cluster, settings: StepSettings, request: Request) -> Hashable:
+    return cluster, settings, request.recipe, request.recompute, repr(request.pins)
+
+
+@cached(keep=24, key=_without_budget)
 def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Found:
-    """The same whatever the budget."""
+    """The request's recipe as stock PyTorch runs it, whatever the budget."""
     assert request.recipe is not None
-    recipe = request.recipe
+    layout = resolve(graph, cluster, settings, request.recipe, request.recompute)
+    return priced(layout, _pricer(graph, cluster, settings), pinned_nodes(request.pins, graph, cluster))
 
-    def make() -> Found:
-        layout = resolve(graph, cluster, settings, recipe, request.recompute)
-        pricer = cached(graph, "pricers", (cluster, settings), lambda: Pricer(graph, cluster, settings))
-        return priced(layout, pricer, pinned_nodes(request.pins, graph, cluster))
 
-    return cached(graph, "recipes", (cluster, settings, recipe, request.recompute, repr(request.pins)), make, keep=24)
+@cached(keep=6)
+def _pricer(graph: Graph, cluster: Cluster, settings: StepSettings) -> Pricer:
+    return Pricer(graph, cluster, settings)
+
+
+@cached(keep=6)
+def _known_figures(graph: Graph, problem: Hashable) -> dict[Recipe, Priced | None]:
+    """A program is large and its two figures are not, so these outlast it and make the next budget quick."""
+    return {}
 
 
 def best_stock(
@@ -43,10 +55,7 @@ def best_stock(
 
     if given and (given.checkpoint or given.selective_checkpoint):
         return request, found_for(given)
-    # A program is large and its two figures are not, so these outlast it and make the next budget quick.
-    figures: dict[Recipe, Priced | None] = cached(
-        graph, "figures", (cluster, settings, repr(request.pins), bool(given)), dict
-    )
+    figures = _known_figures(graph, (cluster, settings, repr(request.pins), bool(given)))
 
     def price(recipe: Recipe) -> Priced | None:
         if recipe not in figures:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
 from explorer.fsdp2.resolve import StockLayout
 from explorer.fsdp2.structure import Model
@@ -20,7 +21,7 @@ def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tupl
     model, mesh, plan = layout.model, cluster.shape, layout.tensor_parallel
     dims, batch = model.dims, batch_choices(model)
     tensor = _tensor_choices(plan) if plan else [None] * len(batch)
-    known = model.memo.setdefault(("strategies", mesh, layout.batch_axes, layout.tensor_axis), {})
+    known = _known_strategies(model, mesh, layout.batch_axes, layout.tensor_axis)
 
     def by_axis(node: Node) -> list[Choice]:
         choices = [batch[node.id] if axis in layout.batch_axes else None for axis in range(len(mesh))]
@@ -40,6 +41,14 @@ def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tupl
             strategy = known[key] = strategy_for(node, dims.signatures[node.id], by_axis(node), mesh)
         strategies.append(strategy)
     return strategies
+
+
+@cached()
+def _known_strategies(
+    model: Model, mesh: Mesh, batch_axes: tuple[int, ...], tensor_axis: int | None
+) -> dict[tuple[int, Choice, Choice], Strategy]:
+    """By a node's form, and what the batch's axes and the tensor axis do there."""
+    return {}
 
 
 def weight_layout(
@@ -102,10 +111,9 @@ def _summed(node: Node, signature: Signature, choice: Choice) -> list[int]:
     return [value.id for value, term in terms if isinstance(choice, Partial) or choice.factor not in term]
 
 
+@cached()
 def batch_choices(model: Model) -> list[Choice]:
     """What an axis that splits the batch does at each node."""
-    if "batch" in model.memo:
-        return model.memo["batch"]
     graph, dims = model.graph, model.dims
     choices: list[Choice] = []
     partial: set[int] = set()
@@ -127,7 +135,6 @@ def batch_choices(model: Model) -> list[Choice]:
             choice = choice or _passing(node, signature, partial)
             partial.update(_summed(node, signature, choice))
         choices.append(choice)
-    model.memo["batch"] = choices
     return choices
 
 
@@ -149,9 +156,9 @@ def _is_of_weight(plan: TensorParallel, node: Node) -> bool:
     return all(layer.weight.outputs[0] not in (*source.outputs, *source.inputs[: source.is_view]) for source in sources)
 
 
+@cached()
 def _tensor_choices(plan: TensorParallel) -> list[Choice]:
-    if (key := ("tensor", id(plan))) in plan.model.memo:
-        return plan.model.memo[key]
+    """What the tensor axis does at each node."""
     dims, choices = plan.model.dims, []
     company = {column: len(entry.columns) for entry in plan.entries for column in entry.columns}
     missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
@@ -185,5 +192,4 @@ def _tensor_choices(plan: TensorParallel) -> list[Choice]:
                 elif node.op not in ops.CONTRACTIONS:
                     on_sequence.update(parts)
         choices.append(choice)
-    plan.model.memo[key] = choices
     return choices

@@ -1,8 +1,9 @@
 """A graph's modules as tensor parallelism sees them: the layers that it can split, and the norms among them."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from explorer.caches import cached
 from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.module_tree import Tree
 from explorer.sharding.dim_classes import Dims
@@ -44,7 +45,6 @@ class Model:
         found = [layer for path in self.tree.modules if (layer := self._layer(path))]
         self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
         self.layer_of = {layer.node.id: layer for layer in found}
-        self.memo: dict[object, Any] = {}
 
     @cached_property
     def streams(self) -> set[int]:
@@ -141,3 +141,8 @@ class Model:
             graph.value(call.outputs["0"]).shape == given.shape if call.outputs["0"] in graph.producer else False
         )
         return given if is_closed and is_private and keeps_shape else None
+
+
+@cached()
+def model_of(graph: Graph) -> Model:
+    return Model(graph)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from explorer.caches import cached
 from explorer.graph import Graph, Node, Value, ops
 from explorer.hardware.work import Shapes, Work, tensor_bytes
 
@@ -29,14 +30,9 @@ class Fused(NamedTuple):
         return Work("stream", 0, nbytes, node.dtype)
 
 
+@cached()
 def fuse(graph: Graph) -> dict[int, Fused]:
     """By node. Each joins the kernel of its first reader, and is stored only for readers in other kernels."""
-    if "fusion" not in graph.derived:
-        graph.derived["fusion"] = _fuse(graph)
-    return graph.derived["fusion"]
-
-
-def _fuse(graph: Graph) -> dict[int, Fused]:
     fusable = {node.id for node in graph.nodes if _is_fusable(node)}
     kernel: dict[int, int] = {}
     readers: dict[int, list[Node]] = {}  # by value, looking through views

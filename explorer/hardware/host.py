@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from explorer.caches import cached
 from explorer.graph import Graph, Node
 from explorer.hardware.compute import kernel_time
 from explorer.hardware.fusion import fuse
 from explorer.hardware.gpu import GPU
-from explorer.hardware.work import FLOP_COUNTS, Work, work_of
+from explorer.hardware.work import Work, work_of
 
 VIEW_COST = 0.4  # a view launches no kernel, but is still dispatched
 _CORNER = 3
@@ -23,20 +24,19 @@ def host_ops(nodes: Iterable[Node]) -> float:
     return sum(VIEW_COST if node.is_view else 1 for node in nodes if node.is_op)
 
 
+@cached()
 def whole_work(graph: Graph, compile: bool) -> tuple[Counter[Work], int]:
     """The graph's work on one device, and the kernels that it launches."""
-    if (key := ("whole work", compile, *FLOP_COUNTS.values())) not in graph.derived:
-        fused, works, kernels, known = fuse(graph) if compile else {}, Counter[Work](), 0, {}
-        for node in graph.nodes:
-            if node.is_op and not node.is_view:
-                part = fused.get(node.id)
-                if (form := (node.form(), part)) not in known:
-                    shapes = [value.shape for value in node.inputs], [value.shape for value in node.outputs]
-                    known[form] = part.work(node, *shapes) if part else work_of(node, *shapes)
-                works[known[form]] += 1
-                kernels += part is None or part.launches
-        graph.derived[key] = works, kernels
-    return graph.derived[key]
+    fused, works, kernels, known = fuse(graph) if compile else {}, Counter[Work](), 0, {}
+    for node in graph.nodes:
+        if node.is_op and not node.is_view:
+            part = fused.get(node.id)
+            if (form := (node.form(), part)) not in known:
+                shapes = [value.shape for value in node.inputs], [value.shape for value in node.outputs]
+                known[form] = part.work(node, *shapes) if part else work_of(node, *shapes)
+            works[known[form]] += 1
+            kernels += part is None or part.launches
+    return works, kernels
 
 
 def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool) -> Wait:

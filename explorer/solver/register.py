@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from explorer.caches import clear_caches
 from explorer.errors import ExplorerError
 from explorer.graph import Node, ops
 from explorer.hardware.work import FLOP_COUNTS
@@ -36,6 +37,7 @@ def register_op(op: Any, signature: str | None = None, *, flops: Callable[..., f
     if flops:
         FLOP_COUNTS[name] = flops
     ops.TRUSTED.add(name)
+    clear_caches()  # they were worked out with the op's old rule
 
 
 def _expanded(equation: str, node: Node) -> Signature:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 
 from explorer.caches import cached
@@ -64,19 +65,21 @@ def best_with_recipes(found: Found, search: Search, request: Request, deadline: 
     return best
 
 
-def _figures(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> tuple[int, float] | None:
-    """A recipe's peak and time. Those that use all axes alike have the same on every mesh of the same GPUs."""
-
-    def make() -> tuple[int, float] | None:
-        try:
-            found = priced_recipe(graph, cluster, settings, request)
-        except ExplorerError:  # the recipe does not apply to this model
-            return None
-        return found.peak, found.time
-
+def _same_figures(cluster: Cluster, settings: StepSettings, request: Request) -> Hashable:
+    """A recipe that uses all axes alike has the same figures on every mesh of the same GPUs."""
     mesh = cluster.n_gpus if request.recipe in ("ddp", "fsdp") else cluster.shape
     hardware = cluster.gpu, cluster.gpus_per_node, cluster.network, cluster.link
-    return cached(graph, "rivals", (mesh, hardware, settings, request.recipe, request.recompute), make, keep=256)
+    return mesh, hardware, settings, request.recipe, request.recompute
+
+
+@cached(keep=256, key=_same_figures)
+def _figures(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> tuple[int, float] | None:
+    """A recipe's peak memory and step time, or None if it does not apply to this model."""
+    try:
+        found = priced_recipe(graph, cluster, settings, request)
+    except ExplorerError:
+        return None
+    return found.peak, found.time
 
 
 def state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:

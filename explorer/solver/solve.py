@@ -25,7 +25,7 @@ from explorer.program.pricing import Pricer, StepSettings
 from explorer.progress import progress
 from explorer.solver.arguments import checked
 from explorer.solver.milp.search import Search
-from explorer.solver.milp.space import space_of
+from explorer.solver.milp.space import Space, space_of
 from explorer.solver.notes import hardware_notes, unknown_ops
 from explorer.solver.rivals import best_with_recipes
 from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
@@ -147,16 +147,20 @@ def _best(
     return request, best_with_recipes(found, search, request, deadline)
 
 
+@cached(keep=8, key=lambda cluster, settings, request: (cluster, settings, _shape_of(request)))
 def search_for(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Search:
-    """The last few problems stay with their graph, so that a new budget does not build one again."""
+    """The MILP of a request. It is kept, so that a new budget does not build it again."""
+    return Search(_space_for(graph, cluster, request), Pricer(graph, cluster, settings), request.exhaustive)
 
-    def make() -> Search:
-        shape = request.pins, request.recompute, request.exhaustive
-        space = cached(graph, "spaces", (repr(cluster.mesh), key), lambda: space_of(graph, cluster, *shape), keep=8)
-        return Search(space, Pricer(graph, cluster, settings), request.exhaustive)
 
-    key = repr(replace(request, memory_budget=0))
-    return cached(graph, "searches", (cluster, settings, key), make, keep=8)
+@cached(keep=8, key=lambda cluster, request: (repr(cluster.mesh), _shape_of(request)))
+def _space_for(graph: Graph, cluster: Cluster, request: Request) -> Space:
+    return space_of(graph, cluster, request.pins, request.recompute, request.exhaustive)
+
+
+def _shape_of(request: Request) -> str:
+    """Equal for requests that differ only in their budget."""
+    return repr(replace(request, memory_budget=0))
 
 
 def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object, deadline: float) -> InfeasibleError:

@@ -96,8 +96,9 @@ def first_plan(name, capture, cluster):
         staged("import", watch_the_solver)()
         plan = explorer.solve(staged("capture", capture)(), cluster)
         found["gap"] = plan.gap
-    found = next(iter(plan.graph.derived["searches"].values())).problem.model.upper
-    rows[-1]["variables"] = len(found)
+    from explorer.solver.solve import search_for
+
+    rows[-1]["variables"] = len(search_for(plan.graph, plan.cluster, plan.settings, plan.request).problem.model.upper)
     return plan
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from explorer.fsdp2.resolve import model_of
+from explorer.fsdp2.structure import model_of
 from explorer.graph.module_tree import folded
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
 from explorer.fsdp2.structure import Layer, Model
 from explorer.fsdp2.tensor_parallel.probe import why_not_local
@@ -24,43 +25,41 @@ class Extent(NamedTuple):
     vocabulary: bool = True
 
 
+@cached(key=lambda styles, ranks: (frozenset(styles.items()), ranks))
 def tensor_parallel(model: Model, styles: Mapping[str, str], ranks: int) -> TensorParallel:
     """For styles whose columns have been checked. The sequence is split in each block that has a "sequence" module."""
-    if (key := ("plan", ranks, frozenset(styles.items()))) not in model.memo:
-        plan = TensorParallel(model, styles, ranks)
-        given = [path for path, style in styles.items() if style == "sequence"]
-        norms = split_sequence(plan, _scopes(model, given))
-        if missing := [path for path in norms if path not in given]:
-            raise Unsplittable(f"{missing[0]!r} would see a part of the sequence too, and needs that style")
-        if extra := [path for path in given if path not in norms]:
-            raise Unsplittable(f"{extra[0]!r} is not a norm between a row layer and a column layer")
-        plan.find_entries()
-        model.memo[key] = plan
-    return model.memo[key]
+    plan = TensorParallel(model, styles, ranks)
+    given = [path for path, style in styles.items() if style == "sequence"]
+    norms = split_sequence(plan, _scopes(model, given))
+    if missing := [path for path in norms if path not in given]:
+        raise Unsplittable(f"{missing[0]!r} would see a part of the sequence too, and needs that style")
+    if extra := [path for path in given if path not in norms]:
+        raise Unsplittable(f"{extra[0]!r} is not a norm between a row layer and a column layer")
+    plan.find_entries()
+    return plan
 
 
+@cached()
 def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[str]]:
     """The styles, and notes on what could not be split as Megatron does."""
-    if (key := ("megatron", ranks, extent)) not in model.memo:
-        paired: Styles = {}
-        reasons: dict[str, str] = {}
-        for layer in model.layers.values():
-            if not layer.is_embedding and layer.path not in paired:
-                region = region_of(model, layer)
-                members = _members(region)
-                if reason := _obstacle(model, region, ranks):
-                    reasons[layer.path] = reason
-                elif paired.keys().isdisjoint(members) and (extent.vocabulary or not region.ends_in_loss):
-                    paired |= members
-        styles = _surviving(model, paired, ranks, reasons)
-        styles |= _lone_layers(model, styles, ranks, extent)
-        notes = _gathered_notes(styles, reasons)
-        if extent.sequence and "row" in styles.values():
-            styles |= _sequence_styles(model, styles, ranks)
-        if not styles:
-            notes.append("No module can be split by tensor parallelism, so the ranks on its axis repeat the same work.")
-        model.memo[key] = styles, notes
-    return model.memo[key]
+    paired: Styles = {}
+    reasons: dict[str, str] = {}
+    for layer in model.layers.values():
+        if not layer.is_embedding and layer.path not in paired:
+            region = region_of(model, layer)
+            members = _members(region)
+            if reason := _obstacle(model, region, ranks):
+                reasons[layer.path] = reason
+            elif paired.keys().isdisjoint(members) and (extent.vocabulary or not region.ends_in_loss):
+                paired |= members
+    styles = _surviving(model, paired, ranks, reasons)
+    styles |= _lone_layers(model, styles, ranks, extent)
+    notes = _gathered_notes(styles, reasons)
+    if extent.sequence and "row" in styles.values():
+        styles |= _sequence_styles(model, styles, ranks)
+    if not styles:
+        notes.append("No module can be split by tensor parallelism, so the ranks on its axis repeat the same work.")
+    return styles, notes
 
 
 def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[str]]:

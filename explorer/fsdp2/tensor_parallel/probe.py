@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
 from explorer.fsdp2.tensor_parallel.regions import region_of
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel
@@ -13,15 +14,9 @@ from explorer.sharding.layout import Shape
 from explorer.sharding.strategy import strategy_for
 
 
+@cached()
 def why_not_local(plan: TensorParallel) -> str | None:
     """What goes wrong on local shards, if anything. A graph from a file has no code to run, and passes."""
-    key = ("probe", plan.ranks, frozenset(plan.styles.items()))
-    if key not in plan.model.memo:
-        plan.model.memo[key] = _probe(plan)
-    return plan.model.memo[key]
-
-
-def _probe(plan: TensorParallel) -> str | None:
     model, resizes = plan.model, plan.resizes()
     if model.graph.rerun is None or not resizes:
         return None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from explorer.caches import cached
 from explorer.fsdp2.structure import Layer, Model
 from explorer.graph import Node, ops
 
@@ -27,11 +28,13 @@ class Region:
 
 
 def region_of(model: Model, layer: Layer) -> Region:
-    colour = model.dims.colour(layer.weight.outputs[0], layer.out_dim)
-    if (key := ("region", colour)) not in model.memo:
-        region = model.memo[key] = Region(colour)
-        _explore(model, region)
-    return model.memo[key]
+    return _region(model, model.dims.colour(layer.weight.outputs[0], layer.out_dim))
+
+
+@cached()
+def _region(model: Model, colour: int) -> Region:
+    _explore(model, region := Region(colour))
+    return region
 
 
 def _explore(model: Model, region: Region) -> None:

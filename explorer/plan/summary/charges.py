@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from explorer.caches import cached
 from explorer.graph import Node
-from explorer.plan.remembered import remembered
 from explorer.program.instructions import Compute, Convert
 from explorer.program.simulator import Event
 
@@ -21,7 +21,7 @@ class Charge(NamedTuple):
     time: float
 
 
-@remembered
+@cached()
 def charges(plan: "Plan") -> list[Charge]:
     """They add up to `plan.step_time`. A bucket's time is shared by bytes."""
     events, buffers = plan.simulation.events, plan.program.buffers

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from explorer.plan.remembered import remembered
+from explorer.caches import cached
 from explorer.plan.summary.charges import charges
 from explorer.plan.summary.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
 from explorer.plan.summary.sentence import listed
@@ -28,7 +28,7 @@ def placed(placements: Mapping[str, str]) -> str:
     return " ".join(f"{axis}={placement}" for axis, placement in placements.items())
 
 
-@remembered
+@cached()
 def choices(plan: "Plan") -> dict[tuple[str, Aspect], Choice]:
     """By a module's path, for its own nodes. The times add up to the step."""
     times: dict[tuple[str, Aspect], float] = defaultdict(float)

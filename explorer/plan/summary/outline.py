@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from explorer.caches import cached
 from explorer.graph import Graph, Node
-from explorer.plan.remembered import remembered
 
 _NUMBER = re.compile(r"\d+")
 _MOST_LISTED = 4
@@ -126,6 +126,6 @@ def _listed(names: list[str]) -> str:
     return ",".join(names if len(names) <= _MOST_LISTED else [*names[:2], "…", names[-1]])
 
 
-@remembered
+@cached()
 def outline_of(graph: Graph) -> Outline:
     return Outline(graph)

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from explorer.caches import cached
 from explorer.graph import Graph, ops
 from explorer.hardware.work import work_of
-from explorer.plan.remembered import remembered
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
@@ -40,7 +40,7 @@ def uses_tf32(graph: Graph) -> bool:
     return "float32" in _model_flops(graph)
 
 
-@remembered
+@cached()
 def tokens_in(graph: Graph) -> int:
     """In one micro-step, or 0."""
     sizes = [0]
@@ -54,7 +54,7 @@ def tokens_in(graph: Graph) -> int:
     return max(sizes)
 
 
-@remembered
+@cached()
 def _model_flops(graph: Graph) -> dict[str, float]:
     forms = [node.form() for node in graph.nodes]
     examples = dict(zip(forms, graph.nodes, strict=True))

@@ -6,8 +6,8 @@ Layers are told apart by their ops and how those connect, never by a name.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from explorer.caches import cached
 from explorer.graph import Graph, Node, ops
-from explorer.plan.remembered import remembered
 from explorer.program.instructions import Compute, Store
 from explorer.sharding.layout import Layout
 
@@ -44,7 +44,7 @@ class Use(NamedTuple):
         return self.parameter.outputs[0].numel
 
 
-@remembered
+@cached()
 def anatomy_of(graph: Graph) -> Anatomy:
     forward = [node for node in graph.nodes if node.phase == "forward" and node.outputs]
     weights: dict[int, int] = {}

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from explorer.plan.remembered import remembered
+from explorer.caches import cached
 from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.roles import (
     CHEAP,
@@ -31,7 +31,7 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-@remembered
+@cached()
 def sentence(plan: "Plan") -> str:
     uses = list(weight_uses(plan))
     clauses = [*_parallelism(plan, uses), _storage(plan, uses), *_recomputation(plan)]
