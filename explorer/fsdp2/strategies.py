@@ -30,6 +30,7 @@ def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tupl
         return choices
 
     strategies: list[Strategy] = []
+    strategy: Strategy | None
     for node in model.graph.nodes:
         if node.op == "parameter":
             strategy = Strategy((), (weight_layout(layout, node, mesh, layout.shard, pins.get(node.id, ())),))
@@ -140,12 +141,12 @@ def batch_choices(model: Model) -> list[Choice]:
 
 def _without_batch(model: Model, node: Node, stand_ins: dict[int, int]) -> Choice:
     """Where samples are mixed, as when tokens go to experts, some other dim shares out the work."""
-    signature, colours = model.dims.signatures[node.id], model.dims.colours[node.id]
+    signature, classes = model.dims.signatures[node.id], model.dims.of_factor[node.id]
     kept = [f for f in signature.outputs[0] if f and f not in signature.exchanged]
     if not kept or node.outputs[0].numel < _WORTH_SPLITTING or "float" not in node.dtype:
         return None
-    factor = next((f for f in kept if colours[f] in stand_ins), max(kept, key=signature.sizes.__getitem__))
-    stand_ins.setdefault(colours[factor], node.id)
+    factor = next((f for f in kept if classes[f] in stand_ins), max(kept, key=signature.sizes.__getitem__))
+    stand_ins.setdefault(classes[factor], node.id)
     return Split(factor, signature.sizes[factor])
 
 
@@ -164,7 +165,7 @@ def _tensor_choices(plan: TensorParallel) -> list[Choice]:
     missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
     partial: set[int] = set()  # gradients of the weights of norms
     on_sequence: set[int] = set()  # gradients that a rank has a part of
-    of_weights: dict[int, int] = {}  # for the gradient of a split weight, the colour that is split
+    of_weights: dict[int, int] = {}  # for the gradient of a split weight, the dim_class that is split
     for node in plan.model.graph.nodes:
         signature = dims.signatures[node.id]
         choice: Choice = plan.split_of(node) if node.is_op else None
@@ -185,10 +186,13 @@ def _tensor_choices(plan: TensorParallel) -> list[Choice]:
                 missing.update(dict.fromkeys(summed, company.get(plan.columns[node.origin].path, 1) - 1))
             elif node.outputs[0].id not in missing:
                 partial.update(summed)
-            if isinstance(choice, Split) and (colour := dims.colours[node.id].get(choice.factor, -1)) not in plan.local:
+            if (
+                isinstance(choice, Split)
+                and (dim_class := dims.of_factor[node.id].get(choice.factor, -1)) not in plan.local
+            ):
                 parts = [value.id for value in node.outputs if value.id not in summed]
                 if carried or (node.op in ops.CONTRACTIONS and _is_of_weight(plan, node)):
-                    of_weights.update(dict.fromkeys(parts, colour))
+                    of_weights.update(dict.fromkeys(parts, dim_class))
                 elif node.op not in ops.CONTRACTIONS:
                     on_sequence.update(parts)
         choices.append(choice)

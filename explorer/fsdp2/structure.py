@@ -6,7 +6,7 @@ from typing import NamedTuple
 from explorer.caches import cached
 from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.module_tree import Tree
-from explorer.sharding.dim_classes import Dims
+from explorer.sharding.dim_classes import GraphDims
 
 EMBEDDING = "explorer.embedding"
 
@@ -41,17 +41,17 @@ class Model:
     """What is known of a graph's modules, whatever the mesh."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.tree, self.dims = graph, Tree(graph), Dims(graph)
+        self.graph, self.tree, self.dims = graph, Tree(graph), GraphDims(graph)
         found = [layer for path in self.tree.modules if (layer := self._layer(path))]
         self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
         self.layer_of = {layer.node.id: layer for layer in found}
 
     @cached_property
     def streams(self) -> set[int]:
-        """The colours of the features that blocks hand on."""
+        """The classes of the feature dims that blocks hand on."""
         results = (value for block in self.tree.blocks for value in self.tree.modules[block].calls[0].outputs.values())
         values = [self.graph.value(value) for value in results if value in self.graph.producer]
-        return {self.dims.colour(value, -1) for value in values if value.shape}
+        return {self.dims.of_dim(value, -1) for value in values if value.shape}
 
     @cached_property
     def learned(self) -> set[int]:
@@ -71,8 +71,8 @@ class Model:
         for node in self.tree.forward:
             if self.dims.factor(node, self.dims.batch) is None:
                 floats = [value for value in node.inputs if "float" in value.dtype]
-                colours = {self.dims.colour(value, dim) for value in floats for dim in range(len(value.shape))}
-                if not colours.isdisjoint(self.dims.batch) or any(value.id in values for value in floats):
+                classes = {self.dims.of_dim(value, dim) for value in floats for dim in range(len(value.shape))}
+                if not classes.isdisjoint(self.dims.batch) or any(value.id in values for value in floats):
                     found[node.id] = node
                     values.update(value.id for value in node.outputs)
         return found

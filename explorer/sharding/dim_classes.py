@@ -1,90 +1,141 @@
-"""Which dims of a graph's tensors are the same dim of the data, such as the batch or one block's heads."""
+"""Classes of dims: which dims of a graph's tensors are the same dim of the data, such as the batch or a block's heads.
+
+An op's signature says which dims of its own tensors are one factor. A tensor then ties the factors of the node that
+makes it to those of the nodes that read it.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 
 from explorer.graph import Graph, Node, Value
 from explorer.sharding.signature import Signature, signature_of
 
+Factor = tuple[int, str]  # a node, and a factor of its signature
 
-class Dims:
-    """Dims that an op's signature ties together have one colour, a number.
+
+class Edge(NamedTuple):
+    """The `output`th result of the node `source` is the `input`th operand of the node `user`."""
+
+    source: int
+    output: int
+    user: int
+    input: int
+
+
+def edges_of(graph: Graph) -> Iterator[Edge]:
+    for node in graph.nodes:
+        for index, value in enumerate(node.inputs):
+            source = graph.producer[value.id]
+            yield Edge(source.id, source.outputs.index(value), node.id, index)
+
+
+class _Slots:
+    """Numbers a signature's factors, the outputs' first, and then each dim of an output that has no factor."""
+
+    def __init__(self, signature: Signature) -> None:
+        names = dict.fromkeys(factor for term in (*signature.outputs, *signature.inputs) for factor in term if factor)
+        self.factors = {factor: slot for slot, factor in enumerate(names)}
+        self.count = len(names)
+        self.outputs = [[self.factors[f] if f else self._new() for f in term] for term in signature.outputs]
+        self.inputs = [[(dim, self.factors[f]) for dim, f in enumerate(term) if f] for term in signature.inputs]
+
+    def _new(self) -> int:
+        self.count += 1
+        return self.count - 1
+
+
+class DimClasses:
+    """The classes, each a number, of the nodes that have `signatures`. `ties` are further factors that are the same.
+
+    Attributes:
+        of_factor: By node, the class of each of its factors, the outputs' first.
+    """
+
+    def __init__(
+        self, signatures: Mapping[int, Signature], edges: Iterable[Edge], ties: Iterable[tuple[Factor, Factor]] = ()
+    ) -> None:
+        # Imported late, so that training at the captured shape needs no SciPy.
+        from scipy.sparse import coo_array, csgraph
+
+        self.signatures = signatures
+        distinct = {id(signature): signature for signature in signatures.values()}
+        numbered = {key: _Slots(signature) for key, signature in distinct.items()}
+        slots = self._slots = {node: numbered[id(signature)] for node, signature in signatures.items()}
+        *starts, count = np.cumsum([0, *(own.count for own in slots.values())]).tolist()
+        start = self._start = dict(zip(slots, starts, strict=True))
+        links = [
+            (start[source] + slots[source].outputs[output][dim], start[user] + slot)
+            for source, output, user, index in edges
+            for dim, slot in slots[user].inputs[index]
+        ]
+        links += [(start[a] + slots[a].factors[f], start[b] + slots[b].factors[g]) for (a, f), (b, g) in ties]
+        ends = np.array(links, dtype=np.int32).reshape(-1, 2).T
+        matrix = coo_array((np.ones(len(links)), tuple(ends)), shape=(count + 1, count + 1))
+        classes = self._classes = csgraph.connected_components(matrix, directed=False)[1].tolist()
+        self.of_factor = {
+            node: {factor: classes[start[node] + slot] for factor, slot in own.factors.items()}
+            for node, own in slots.items()
+        }
+
+    def of_output(self, node: int, output: int, dim: int) -> int:
+        return self._classes[self._start[node] + self._slots[node].outputs[output][dim]]
+
+    def factor(self, node: Node, classes: Container[int]) -> str | None:
+        """The node's first factor that is in one of these classes."""
+        for factor, dim_class in self.of_factor[node.id].items():
+            if dim_class in classes:
+                return factor
+        return None
+
+    def batch_of(self, graph: Graph) -> set[int]:
+        """The classes of the inputs' batch dims."""
+        return {self.of_output(i.node, 0, i.batch_dim) for i in graph.inputs.values() if i.batch_dim is not None}
+
+    @cached_property
+    def pieces(self) -> dict[int, int]:
+        """For each class, the equal pieces that all of its factors can be cut into, such as whole samples or heads."""
+        pieces: dict[int, int] = defaultdict(int)
+        for node, signature in self.signatures.items():
+            for factor, size in signature.sizes.items():
+                dim_class = self.of_factor[node][factor]
+                pieces[dim_class] = math.gcd(pieces[dim_class], size)
+        return pieces
+
+
+class GraphDims(DimClasses):
+    """The classes of a whole graph.
 
     Attributes:
         forms: For each node, a number that it shares with the nodes that shard alike.
-        colours: For each node, the colour of each of its factors, the output's first.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.forms: list[int] = []
-        self.signatures: list[Signature] = []
-        self._first: dict[int, int] = {}  # each value's dims are numbered from here
-        self._parents: list[int] = []
-        known: dict[Hashable, tuple[int, Signature, dict[str, list[tuple[int, int]]]]] = {}
-        anchors = []
-        for node in graph.nodes:
-            if (form := node.form()) not in known:
-                signature = signature_of(node)
-                known[form] = len(known), signature, _places(signature)
-            number, signature, places = known[form]
-            self.forms.append(number)
-            self.signatures.append(signature)
-            for value in node.outputs:
-                self._first[value.id] = start = len(self._parents)
-                self._parents += range(start, start + len(value.shape))
-            starts = [self._first[value.id] for value in node.outputs + node.inputs]
-            anchor = {}
-            for factor, ((tensor, dim), *others) in places.items():
-                anchor[factor] = root = self._root(starts[tensor] + dim)
-                for tensor, dim in others:
-                    other = self._root(starts[tensor] + dim)
-                    root, later = min(root, other), max(root, other)
-                    self._parents[later] = root
-            anchors.append(anchor)
-        self.colours = [{factor: self._root(dim) for factor, dim in anchor.items()} for anchor in anchors]
-        batches = [
-            (graph.nodes[i.node].outputs[0], i.batch_dim) for i in graph.inputs.values() if i.batch_dim is not None
-        ]
-        self.batch = {self.colour(value, dim) for value, dim in batches}
-        self.batch_size = math.gcd(*(value.shape[dim] for value, dim in batches)) or 1
+        numbers: dict[Hashable, int] = {}
+        self.forms = [numbers.setdefault(node.form(), len(numbers)) for node in graph.nodes]
+        examples = dict(zip(self.forms, graph.nodes, strict=True))
+        signatures = {form: signature_of(node) for form, node in examples.items()}
+        super().__init__({node: signatures[form] for node, form in enumerate(self.forms)}, edges_of(graph))
+        self.batch = self.batch_of(graph)
+        sizes = (graph.nodes[i.node].shape[i.batch_dim] for i in graph.inputs.values() if i.batch_dim is not None)
+        self.batch_size = math.gcd(*sizes) or 1
 
-    def _root(self, dim: int) -> int:
-        parents = self._parents
-        while (parent := parents[dim]) != dim:
-            parents[dim] = parents[parent]
-            dim = parents[dim]
-        return dim
-
-    def colour(self, value: Value, dim: int) -> int:
-        return self._root(self._first[value.id] + dim % len(value.shape))
-
-    def factor(self, node: Node, colours: set[int] | dict[int, int]) -> str | None:
-        """The node's first factor that has one of these colours."""
-        for factor, colour in self.colours[node.id].items():
-            if colour in colours:
-                return factor
-        return None
+    def of_dim(self, value: Value, dim: int) -> int:
+        source = self.graph.producer[value.id]
+        return self.of_output(source.id, source.outputs.index(value), dim % len(value.shape))
 
     @cached_property
     def holders(self) -> dict[int, list[tuple[Value, int]]]:
-        """For each colour, the forward's values that have it, and on which dim."""
-        found = defaultdict(list)
+        """For each class, the forward's values that have it, and on which dim."""
+        holders = defaultdict(list)
         for node in self.graph.nodes:
             if node.phase == "forward":
-                for value in node.outputs:
+                for output, value in enumerate(node.outputs):
                     for dim in range(len(value.shape)):
-                        found[self.colour(value, dim)].append((value, dim))
-        return found
-
-
-def _places(signature: Signature) -> dict[str, list[tuple[int, int]]]:
-    """Where each factor is, as a dim of one of the outputs and then the inputs."""
-    places = defaultdict(list)
-    for tensor, term in enumerate([*signature.outputs, *signature.inputs]):
-        for dim, factor in enumerate(term):
-            if factor:
-                places[factor].append((tensor, dim))
-    return places
+                        holders[self.of_output(node.id, output, dim)].append((value, dim))
+        return holders

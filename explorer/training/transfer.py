@@ -5,9 +5,9 @@ correct program, and these depend on nothing but the two graphs, so every rank a
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from explorer.graph import Graph, Node, ops
 from explorer.graph.folding import segments_of
@@ -17,8 +17,9 @@ from explorer.program.instructions import Compute, Convert, Store
 from explorer.program.lowering import Decisions, lower
 from explorer.program.pricing import Pricer
 from explorer.program.windows import Window, windows_of
+from explorer.sharding.dim_classes import GraphDims
 from explorer.sharding.layout import Layout
-from explorer.sharding.signature import Signature, Term, signature_of
+from explorer.sharding.signature import Term, signature_of
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
 
 
@@ -90,7 +91,6 @@ class _Carrier:
     def __init__(self, graph: Graph, mesh: tuple[int, ...], old: _Choices, fixed: Mapping[str, Layout]) -> None:
         self.graph, self.mesh, self.old = graph, mesh, old
         self.signatures = [signature_of(node) for node in graph.nodes]
-        self.common = _common_pieces(graph, self.signatures)
         self.layouts: dict[int, Layout] = {}  # by value
         self.choices: dict[int, list[Choice]] = {}
         self.strategies: list[Strategy] = []
@@ -156,27 +156,13 @@ class _Carrier:
         for term, layout, before, now in hints:
             if factor in term:
                 dim = term.index(factor)
-                limit = now[dim] // layout.units[dim] if before[dim] == now[dim] else self.common[node.id, factor]
+                limit = now[dim] // layout.units[dim] if before[dim] == now[dim] else self._shared(node, factor)
                 pieces = math.gcd(pieces, limit) if math.gcd(pieces, limit) > 1 else pieces
         return pieces
 
+    def _shared(self, node: Node, factor: str) -> int:
+        return self._dims.pieces[self._dims.of_factor[node.id][factor]]
 
-def _common_pieces(graph: Graph, signatures: Sequence[Signature]) -> dict[Hashable, int]:
-    """For each node's factor, the equal pieces that every dim linked to it can be cut into, such as whole samples."""
-    parent: dict[Hashable, Hashable] = {}
-
-    def root(item: Hashable) -> Hashable:
-        while (above := parent.setdefault(item, item)) != item:
-            parent[item] = item = parent[above]
-        return item
-
-    for node, signature in zip(graph.nodes, signatures, strict=True):
-        for value, term in zip(node.inputs + node.outputs, [*signature.inputs, *signature.outputs], strict=True):
-            for dim, factor in enumerate(term):
-                if factor:
-                    parent[root((value.id, dim))] = root((node.id, factor))
-    sizes = {(node, factor): size for node, s in enumerate(signatures) for factor, size in s.sizes.items()}
-    pieces: dict[Hashable, int] = defaultdict(int)
-    for key, size in sizes.items():
-        pieces[root(key)] = math.gcd(pieces[root(key)], size)
-    return {key: pieces[root(key)] for key in sizes}
+    @cached_property
+    def _dims(self) -> GraphDims:
+        return GraphDims(self.graph)

@@ -156,7 +156,7 @@ def _lone_layers(model: Model, paired: Styles, ranks: int, extent: Extent) -> St
             continue
         inputs, outputs = (layer.weight.shape[layer.dim(style)] for style in ("row", "column"))
         # A square layer that writes to the residual stream ends a pair, as an attention's output projection does.
-        ends = inputs > outputs or (inputs == outputs and model.dims.colour(layer.node.outputs[0], -1) in model.streams)
+        ends = inputs > outputs or (inputs == outputs and model.dims.of_dim(layer.node.outputs[0], -1) in model.streams)
         style = "row" if layer.is_embedding or ends else "column_gathered"
         if model.why_not_split(layer.path, style, ranks) is None:
             tied = {

@@ -29,7 +29,7 @@ def why_not_local(plan: TensorParallel) -> str | None:
     for node in again.nodes:
         seen[node.module, node.op, node.source].add(_work(node, (value.shape for value in node.inputs + node.outputs)))
     # A head's classes are split inside a DTensor, which has the whole shape.
-    classes = {region_of(model, layer).colour for layer in plan.layers if plan.ends_in_loss(layer)}
+    classes = {region_of(model, layer).dim_class for layer in plan.layers if plan.ends_in_loss(layer)}
     for node in model.tree.forward:
         # Whether a reshape needs a copy depends on the sizes. A wrong view shows in the op that reads it.
         if node.is_view or node.op == ops.CLONE or enclosing(node.module, skipped) is not None:

@@ -18,7 +18,7 @@ class Region:
     `norms` are modules that apply one weight to every part, as to each head, with the dim on which the parts arrive.
     """
 
-    colour: int
+    dim_class: int
     pieces: int = 0
     columns: list[str] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
@@ -28,19 +28,19 @@ class Region:
 
 
 def region_of(model: Model, layer: Layer) -> Region:
-    return _region(model, model.dims.colour(layer.weight.outputs[0], layer.out_dim))
+    return _region(model, model.dims.of_dim(layer.weight.outputs[0], layer.out_dim))
 
 
 @cached()
-def _region(model: Model, colour: int) -> Region:
-    _explore(model, region := Region(colour))
+def _region(model: Model, dim_class: int) -> Region:
+    _explore(model, region := Region(dim_class))
     return region
 
 
 def _explore(model: Model, region: Region) -> None:
     graph, dims = model.graph, model.dims
     nodes: dict[int, Node] = {}
-    for value, dim in dims.holders[region.colour]:
+    for value, dim in dims.holders[region.dim_class]:
         source = graph.producer[value.id]
         users = model.tree.users(value.id)
         if source.op == "parameter" and all(user.id in model.layer_of for user in users):
@@ -69,7 +69,7 @@ def _explore(model: Model, region: Region) -> None:
 
 def _visit(model: Model, region: Region, node: Node) -> str | None:
     signature, where = model.dims.signatures[node.id], f"{ops.short_name(node.op)} at {node.source}"
-    factors = [factor for factor, colour in model.dims.colours[node.id].items() if colour == region.colour]
+    factors = [factor for factor, dim_class in model.dims.of_factor[node.id].items() if dim_class == region.dim_class]
     if len(factors) != 1:
         return f"{where} has them on two dims"
     region.pieces = math.gcd(region.pieces, signature.sizes[factors[0]])
@@ -93,7 +93,7 @@ def _visit(model: Model, region: Region, node: Node) -> str | None:
     elif any(v.id in model.learned and factors[0] not in t for v, t in zip(node.inputs, signature.inputs, strict=True)):
         # Each rank has only a term of that tensor's gradient, and on plain tensors nothing adds them up.
         given = model.norm_input(node.module)
-        dims = [d for d in range(len(given.shape)) if model.dims.colour(given, d) == region.colour] if given else []
+        dims = [d for d in range(len(given.shape)) if model.dims.of_dim(given, d) == region.dim_class] if given else []
         if len(dims) != 1:
             return f"{where} applies one learned tensor to them all"
         region.norms[node.module] = dims[0]

@@ -38,7 +38,7 @@ def _enter(plan: TensorParallel, scope: str) -> None:
         values = graph.producer[given].outputs if given in graph.producer else ()
         for value in values:
             if value.id == given and len(value.shape) == 3 and "float" in value.dtype:
-                dim = 0 if dims.colour(value, 1) in dims.batch else 1
+                dim = 0 if dims.of_dim(value, 1) in dims.batch else 1
                 if value.shape[dim] % plan.ranks or (plan.scopes and dim != plan.sequence_dim):
                     raise Unsplittable(f"{plan.ranks} ranks do not divide the sequence of {value.shape[dim]}")
                 plan.sequence_dim, plan.scopes[scope], plan.sequence_values[given] = dim, slot, dim

@@ -29,7 +29,7 @@ class TensorParallel:
     """Every "column" must be one whose region has no obstacle.
 
     Attributes:
-        local: The pieces of each colour that stays split between layers.
+        local: The pieces of each dim_class that stays split between layers.
         norms: The modules that apply their weights to a rank's heads, each with the dim of those.
         scopes: The modules inside which the sequence is split, each with the slot in which it arrives.
         on_sequence: The nodes, and `sequence_values` the values, of which a rank has a part of the sequence.
@@ -41,7 +41,7 @@ class TensorParallel:
         self.layers = [layer for path, layer in model.layers.items() if path in styles]
         self.columns = {layer.node.id: layer for layer in self.layers if styles[layer.path] != "row"}
         regions = [region_of(model, layer) for layer in self.layers if styles[layer.path] == "column"]
-        self.local = {region.colour: region.pieces for region in regions}
+        self.local = {region.dim_class: region.pieces for region in regions}
         self.norms = {path: dim for region in regions for path, dim in region.norms.items()}
         self.weight_dims: dict[int, int] = {}
         for layer in self.layers:
@@ -58,13 +58,15 @@ class TensorParallel:
     def _cut(self, layer: Layer, node: Node) -> Split | None:
         """How a split layer's op, or one of its two gradients, is cut."""
         dims, weight, dim = self.model.dims, layer.weight.outputs[0], self.weight_dims[layer.weight.id]
-        found = [factor for factor, colour in dims.colours[node.id].items() if colour == dims.colour(weight, dim)]
+        found = [
+            factor for factor, dim_class in dims.of_factor[node.id].items() if dim_class == dims.of_dim(weight, dim)
+        ]
         if len(found) > 1:  # a square weight on a residual stream; a linear layer's gradients keep its letters
             found = [dims.signatures[layer.node.id].inputs[layer.node.inputs.index(weight)][dim] or ""]
         return Split(found[0], self.ranks) if found else None
 
     def has_local_input(self, layer: Layer) -> bool:
-        return self.model.dims.colour(layer.weight.outputs[0], 1 - layer.out_dim) in self.local
+        return self.model.dims.of_dim(layer.weight.outputs[0], 1 - layer.out_dim) in self.local
 
     def ends_in_loss(self, layer: Layer) -> bool:
         return self.styles[layer.path] == "column" and region_of(self.model, layer).ends_in_loss
@@ -151,9 +153,9 @@ class TensorParallel:
         if layer and layer.path in self.styles and node.op in ops.CONTRACTIONS:
             return self._cut(layer, node)
         if factor := dims.factor(node, self.local):
-            return Split(factor, self.local[dims.colours[node.id][factor]])
+            return Split(factor, self.local[dims.of_factor[node.id][factor]])
         if forward in self.on_sequence:
-            colour = dims.colours[forward][self.on_sequence[forward]]
-            if factor := dims.factor(node, {colour}):
+            dim_class = dims.of_factor[forward][self.on_sequence[forward]]
+            if factor := dims.factor(node, {dim_class}):
                 return Split(factor, self.ranks)
         return None

@@ -1,36 +1,34 @@
 """Nodes that are sharded together, so that the MILP makes one choice for all of them.
 
 A matmul goes with its two gradients. The cheap ops between matmuls form regions, such as the residual stream or the
-inside of an MLP. Within a group, factors that are the same dim of the data have one colour, and a choice is one
-colour for each mesh axis. All of this is on the folded graph: a node stands for all of its twins.
+inside of an MLP. Within a group, factors that are the same dim of the data form one class, and a choice is one
+class for each mesh axis. All of this is on the folded graph: a node stands for all of its twins.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import is_random
+from explorer.sharding.dim_classes import DimClasses, Edge, Factor, edges_of
 from explorer.sharding.signature import Signature, signature_of
 
 _FIXED = ("buffer", "constant", "loss", "buffer_update")
-_MINOR_COLOUR = 0.2  # of the bytes that a region's main colour covers
-
-
-class Edge(NamedTuple):
-    source: int
-    output: int
-    user: int
-    input: int
+_MINOR_CLASS = 0.2  # of the bytes that a region's main class covers
 
 
 @dataclass(frozen=True, eq=False)
-class Colour:
-    """`factors` has its factor in each node that has it. It can be cut into any of `pieces` equal pieces."""
+class DimClass:
+    """One dim of the data within a group.
+
+    Attributes:
+        factors: Its factor in each node that has it.
+        pieces: The numbers of equal pieces that it may be cut into.
+    """
 
     factors: dict[int, str]
     pieces: tuple[int, ...]
@@ -43,17 +41,8 @@ class Group:
 
     nodes: list[Node]
     edges: list[Edge]
-    colours: list[Colour]
+    dim_classes: list[DimClass]
     takes_partials: bool
-
-
-class _Sets(DisjointSet):
-    def join(self, a: Hashable, b: Hashable) -> None:
-        self.merge(self.root(a), self.root(b))
-
-    def root(self, element: Hashable) -> Hashable:
-        self.add(element)
-        return self[element]
 
 
 class Grouping:
@@ -63,24 +52,9 @@ class Grouping:
         self.graph, self.twin = graph, twin
         self.nodes = [node for node in graph.nodes if twin[node.id] == node.id]
         self.signatures = {node.id: self._signature(node) for node in self.nodes}
-        self.edges = sorted(
-            {
-                Edge(twin[(source := graph.producer[value.id]).id], source.outputs.index(value), twin[node.id], index)
-                for node in graph.nodes
-                for index, value in enumerate(node.inputs)
-            }
-        )
-        self._dims = self._same_dims(self.edges)
-        self._batch = {
-            self._dims.root((given.node, 0, given.batch_dim))
-            for given in graph.inputs.values()
-            if given.batch_dim is not None
-        }
-        self._pieces: dict[Hashable, int] = defaultdict(int)
-        for node_id, signature in self.signatures.items():
-            for factor, size in signature.sizes.items():
-                root = self._dims.root((node_id, factor))
-                self._pieces[root] = math.gcd(self._pieces[root], size)
+        self.edges = sorted({Edge(twin[e.source], e.output, twin[e.user], e.input) for e in edges_of(graph)})
+        self._dims = DimClasses(self.signatures, self.edges)
+        self._batch = self._dims.batch_of(graph)
         self.groups = self._groups({twin[node_id] for node_id in alone})
         self.group_of = {node.id: index for index, group in enumerate(self.groups) for node in group.nodes}
 
@@ -93,59 +67,48 @@ class Grouping:
             return replace(signature, outputs=[term]).fitted(node)
         return signature
 
-    def _same_dims(self, edges: list[Edge]) -> _Sets:
-        """Factors, as (node, factor), and the dims that link them, as (node, output, dim)."""
-        sets = _Sets()
-        for edge in edges:
-            ends = self.signatures[edge.source].outputs[edge.output], self.signatures[edge.user].inputs[edge.input]
-            for node_id, term in zip((edge.source, edge.user), ends, strict=True):
-                for dim, factor in enumerate(term):
-                    if factor:
-                        sets.join((edge.source, edge.output, dim), (node_id, factor))
-        return sets
-
     def _groups(self, alone: set[int]) -> list[Group]:
         nodes, sums = self.graph.nodes, self._sums_of_partials() - alone
         for edge in self.edges:  # where the batch can't stay split, what follows should choose again
             term = self.signatures[edge.user].inputs[edge.input]
             dims = [(edge.source, edge.output, dim) for dim, factor in enumerate(term) if factor is None]
-            if nodes[edge.user].is_op and any(self._dims.root(dim) in self._batch for dim in dims):
+            if nodes[edge.user].is_op and any(self._dims.of_output(*dim) in self._batch for dim in dims):
                 alone.add(edge.user)
         heavy = {node.id for node in self.nodes if node.op in ops.CONTRACTIONS}
         light = {node.id for node in self.nodes if node.is_op or node.op == "output"} - heavy - sums - alone
-        sets = _Sets()
+        sets = DisjointSet(node.id for node in self.nodes)
         led: set[int] = set()  # inputs that already follow a user
         for edge in self.edges:
             signature = self.signatures[edge.user]
             whole = set(signature.inputs[edge.input]) | {None} >= set((signature.outputs or [()])[0])
             if {edge.source, edge.user} <= sums or ({edge.source, edge.user} <= light and whole):
-                sets.join(edge.source, edge.user)
+                sets.merge(edge.source, edge.user)
             elif nodes[edge.source].op in ("input", "output_gradient") and edge.source not in led | alone:
-                sets.join(edge.source, edge.user)
+                sets.merge(edge.source, edge.user)
                 led.add(edge.source)
         for node in self.nodes:
             origin = None if node.origin is None else self.twin[node.origin]
             if node.op == "gradient":
-                sets.join(node.id, self.twin[node.args["target"]])
+                sets.merge(node.id, self.twin[node.args["target"]])
             elif (
                 {node.id, origin} <= heavy - alone
                 or ({node.id, origin} <= light and self._share_an_input(node))
                 # The backward of attention draws its dropout mask again, which takes the forward's layout.
                 or (node.op == ops.ATTENTION_BACKWARD and is_random(node))
             ):
-                sets.join(node.id, origin)
+                sets.merge(node.id, origin)
 
         members: dict[Hashable, list[Node]] = defaultdict(list)
         arriving: dict[Hashable, list[Edge]] = defaultdict(list)
         for node in self.nodes:
-            members[sets.root(node.id)].append(node)
+            members[sets[node.id]].append(node)
         for edge in self.edges:
-            arriving[sets.root(edge.user)].append(edge)
+            arriving[sets[edge.user]].append(edge)
         groups = []
         for root, group in members.items():
             operations = {node.id for node in group if node.is_op}
             takes_partials = bool(operations) and operations <= sums | alone
-            groups.append(Group(group, arriving[root], self._colours(group, arriving[root]), takes_partials))
+            groups.append(Group(group, arriving[root], self._dim_classes(group, arriving[root]), takes_partials))
         return groups
 
     def _share_an_input(self, backward: Node) -> bool:
@@ -172,39 +135,50 @@ class Grouping:
                 sums.add(node.id)
         return sums
 
-    def _colours(self, nodes: list[Node], edges: list[Edge]) -> list[Colour]:
-        sets = self._same_dims(edges)
-        leader = next((node for node in nodes if node.is_op), nodes[0])
+    def _classes_within(self, nodes: list[Node], edges: list[Edge], leader: Node) -> DimClasses:
+        """The classes of dims that a group's own edges give. A gradient has its weight's, and a matmul's two
+        gradients have the matmul's."""
+        ties: list[tuple[Factor, Factor]] = []
         for node in nodes:
             if node.op == "gradient":
                 target = self.twin[node.args["target"]]
-                for factor in self.signatures[target].sizes:
-                    sets.join((node.id, factor), (target, factor))
+                ties += [((node.id, factor), (target, factor)) for factor in self.signatures[target].sizes]
             elif node is not leader and node.origin is not None and self.twin[node.origin] == leader.id:
                 if node.op in ops.CONTRACTIONS or node.op == ops.ATTENTION_BACKWARD:
-                    for mine, theirs in self._mirrored(node, self.graph.nodes[node.origin]):
-                        sets.join((node.id, mine), (leader.id, theirs))
+                    pairs = self._mirrored(node, self.graph.nodes[node.origin])
+                    ties += [((node.id, mine), (leader.id, theirs)) for mine, theirs in pairs]
+        involved = [*(node.id for node in nodes), *(edge.source for edge in edges)]
+        return DimClasses({node: self.signatures[node] for node in involved}, edges, ties)
+
+    def _dim_classes(self, nodes: list[Node], edges: list[Edge]) -> list[DimClass]:
+        leader = next((node for node in nodes if node.is_op), nodes[0])
+        within = self._classes_within(nodes, edges, leader).of_factor
         is_region = len(nodes) > 1 and leader.is_op and leader.op not in ops.CONTRACTIONS
         factors: dict[Hashable, dict[int, str]] = defaultdict(dict)
         for node in nodes:
             for factor in self.signatures[node.id].sizes:
-                is_batch = self._dims.root((node.id, factor)) in self._batch
-                factors["batch" if is_batch and is_region else sets.root((node.id, factor))].setdefault(node.id, factor)
-        colours = []
+                is_batch = self._dims.of_factor[node.id][factor] in self._batch
+                factors["batch" if is_batch and is_region else within[node.id][factor]].setdefault(node.id, factor)
+        dim_classes = []
         for found in factors.values():
-            roots = [self._dims.root(pair) for pair in found.items()]
+            classes = [self._dims.of_factor[node_id][factor] for node_id, factor in found.items()]
             own = math.gcd(*(self.signatures[node_id].sizes[factor] for node_id, factor in found.items()))
             # The second way to cut suits neighbours too, such as attention that needs whole heads.
-            pieces = tuple(dict.fromkeys(n for n in (own, math.gcd(*(self._pieces[root] for root in roots))) if n > 1))
+            shared = math.gcd(*(self._dims.pieces[dim_class] for dim_class in classes))
+            pieces = tuple(dict.fromkeys(n for n in (own, shared) if n > 1))
             if pieces:
                 pieces = pieces[:1] if leader.op == "parameter" else pieces  # DTensor cuts a weight anywhere
-                colours.append(Colour(found, pieces, any(root in self._batch for root in roots)))
+                dim_classes.append(DimClass(found, pieces, not self._batch.isdisjoint(classes)))
         covered = [
             sum(self.graph.nodes[i].outputs[0].nbytes for i in c.factors if self.graph.nodes[i].outputs)
-            for c in colours
+            for c in dim_classes
         ]
-        least = _MINOR_COLOUR * max(covered, default=0) if is_region else 0
-        return [colour for colour, nbytes in zip(colours, covered, strict=True) if colour.is_batch or nbytes >= least]
+        least = _MINOR_CLASS * max(covered, default=0) if is_region else 0
+        return [
+            dim_class
+            for dim_class, nbytes in zip(dim_classes, covered, strict=True)
+            if dim_class.is_batch or nbytes >= least
+        ]
 
     def _mirrored(self, backward: Node, forward: Node) -> list[tuple[str, str]]:
         """Each factor of a backward op, paired with the forward op's factor for the same dim."""

@@ -15,23 +15,23 @@ from explorer.sharding.layout import Mesh
 from explorer.sharding.signature import Signature
 from explorer.sharding.storable import storable
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
-from explorer.solver.milp.groups import Colour, Group, Grouping
+from explorer.solver.milp.groups import DimClass, Group, Grouping
 
 # A problem with fewer pairs of options on its edges than this is searched whole.
 _SMALL = 6000
 
-Pick = Colour | int | None  # for one axis: split a colour, pass on the nth kind of partial sum, or replicate
+Pick = DimClass | int | None  # for one axis: split a class of dims, pass on the nth kind of partial sum, or replicate
 
 
 @dataclass(eq=False)
 class Option:
-    """One pick for each axis. Axes that share a colour split it starting round from `first_axis`."""
+    """One pick for each axis. Axes that share a class split it starting round from `first_axis`."""
 
     group: Group
     signatures: dict[int, Signature]
     mesh: Mesh
     picks: tuple[Pick, ...]
-    pieces: dict[Colour, int]
+    pieces: dict[DimClass, int]
     first_axis: int = 0
 
     @cached_property
@@ -45,10 +45,10 @@ class Option:
         }
 
     def splits_batch(self, axis: int) -> bool:
-        return isinstance(pick := self.picks[axis], Colour) and pick.is_batch
+        return isinstance(pick := self.picks[axis], DimClass) and pick.is_batch
 
     def _choices(self, pick: Pick) -> dict[int, Choice]:
-        """A node without the colour passes on the partial sums that reach it if it can, and else is replicated."""
+        """A node without the class passes on the partial sums that reach it if it can, and else is replicated."""
         choices: dict[int, Choice] = {}
         partial: set[tuple[int, int]] = set()
         arriving = defaultdict(list)
@@ -57,7 +57,7 @@ class Option:
         for node in self.group.nodes:
             signature, choice = self.signatures[node.id], None
             inputs = tuple(sorted({e.input for e in arriving[node.id] if (e.source, e.output) in partial}))
-            if isinstance(pick, Colour) and node.id in pick.factors:
+            if isinstance(pick, DimClass) and node.id in pick.factors:
                 factor = pick.factors[node.id]
                 choices[node.id] = Split(factor, self.pieces[pick])
                 if factor not in signature.exchanged:
@@ -75,10 +75,12 @@ class Option:
 
 def options_of(group: Group, signatures: dict[int, Signature], mesh: Mesh) -> Iterator[Option]:
     kinds = max(len(signatures[node.id].linear) for node in group.nodes) if group.takes_partials else 0
-    picks: list[Pick] = [None, *group.colours, *range(kinds)]
+    picks: list[Pick] = [None, *group.dim_classes, *range(kinds)]
     for combination in itertools.product(*(picks if size > 1 else [None] for size in mesh)):
-        axes = {c: [a for a, pick in enumerate(combination) if pick is c] for c in group.colours if c in combination}
-        cuts = [_distinct(colour.pieces, math.prod(mesh[axis] for axis in axes[colour])) for colour in axes]
+        axes = {
+            c: [a for a, pick in enumerate(combination) if pick is c] for c in group.dim_classes if c in combination
+        }
+        cuts = [_distinct(dim_class.pieces, math.prod(mesh[axis] for axis in axes[dim_class])) for dim_class in axes]
         # A weight may be split by an inner axis first, so that one gather over the outer axis undoes the rest.
         starts = [axis for used in axes.values() for axis in used[1:]] if group.nodes[0].op == "parameter" else []
         for pieces, first_axis in itertools.product(itertools.product(*cuts), [0, *starts]):
@@ -106,16 +108,16 @@ def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[l
     """Apply one rule after another while the problem is large. Every named recipe survives them all."""
     axes = [axis for axis, size in enumerate(mesh) if size > 1]
     neighbours = {(grouping.group_of[edge.source], grouping.group_of[edge.user]) for edge in grouping.edges}
-    batch = math.gcd(*(c.pieces[0] for group in grouping.groups for c in group.colours if c.is_batch))
+    batch = math.gcd(*(c.pieces[0] for group in grouping.groups for c in group.dim_classes if c.is_batch))
 
     def no_replicated_matmul(option: Option) -> bool:
         heavy = any(node.op in ops.CONTRACTIONS for node in option.group.nodes)
-        return not heavy or not any(c.is_batch for c in option.group.colours) or all(option.picks[a] for a in axes)
+        return not heavy or not any(c.is_batch for c in option.group.dim_classes) or all(option.picks[a] for a in axes)
 
     def first_axis_as_fsdp(option: Option) -> bool:
         """Weights are gathered over the axis that splits the batch, so which dim it splits matters little."""
         weight = option.group.nodes[0].op == "parameter" and len(axes) > 1 and batch >= mesh[axes[0]]
-        return not weight or option.picks[axes[0]] in (None, *option.group.colours[:1])
+        return not weight or option.picks[axes[0]] in (None, *option.group.dim_classes[:1])
 
     def outer_axes_as_one(option: Option) -> bool:
         first, second = option.picks[axes[0]], option.picks[axes[1]]
