@@ -158,9 +158,9 @@ def index_limits(graph: Graph) -> dict[int, int]:
         limits[value] = min(size, limits.get(value, size))
 
     for node in reversed(graph.nodes):
-        if node.op == "explorer.embedding":
+        if node.op == ops.EMBEDDING:
             limit(node.operand("indices").id, node.operand("weight").shape[0])
-        elif node.op == "explorer.pick":
+        elif node.op == ops.PICK:
             limit(node.operand("index").id, node.operand("x").shape[node.args["dim"]])
         elif ops.short_name(node.op) in ("gather", "index_select") and node.operand("self").shape:
             limit(node.operand("index").id, node.operand("self").shape[node.args["dim"]])

@@ -18,6 +18,7 @@ from explorer.graph.bands import band_of
 from explorer.graph.dtypes import dtype_name
 
 _LETTERS = string.ascii_lowercase[:10]  # for batch dims; m, n and k come later
+_BACKWARDS = {ops.RMS_NORM: ops.RMS_NORM_BACKWARD, ops.BATCH_NORM: ops.BATCH_NORM_BACKWARD}
 
 
 class _Matmul(Function):
@@ -196,7 +197,7 @@ class _Norm(Function):
         mask = [True, *ctx.needs_input_grad[5:]]
         args = {"grad": grad, "x": x, "weight": weight, "statistics": ctx.statistics, "output_mask": mask}
         outputs = [(t.shape, t.dtype) for t, keep in zip((x, weight, bias), mask, strict=True) if keep]
-        grads = iter(ctx.recorder.call(f"{ctx.op}_backward", args | ctx.options, *outputs))
+        grads = iter(ctx.recorder.call(_BACKWARDS[ctx.op], args | ctx.options, *outputs))
         return None, None, None, None, *(next(grads) if keep else None for keep in mask)
 
 
@@ -204,7 +205,7 @@ def rms_norm(recorder: Recorder, x: Tensor, shape: list[int], weight: Tensor | N
     if list(x.shape[-len(shape) :]) != list(shape) or (weight is not None and weight.dtype != x.dtype):
         return NotImplemented
     rstd = (*x.shape[: -len(shape)], *[1] * len(shape))
-    return _Norm.apply(recorder, "explorer.rms_norm", {"dims": len(shape), "eps": eps}, [rstd], x, weight, None)[0]
+    return _Norm.apply(recorder, ops.RMS_NORM, {"dims": len(shape), "eps": eps}, [rstd], x, weight, None)[0]
 
 
 def batch_norm(
@@ -225,7 +226,7 @@ def batch_norm(
         shift = (0 if bias is None else bias) - running_mean * scale
         shape = [channels] + [1] * (x.ndim - 2)
         return torch.addcmul(shift.to(x.dtype).view(shape), x, scale.to(x.dtype).view(shape))
-    out, mean, var = _Norm.apply(recorder, "explorer.batch_norm", {"eps": eps}, [(channels,)] * 2, x, weight, bias)
+    out, mean, var = _Norm.apply(recorder, ops.BATCH_NORM, {"eps": eps}, [(channels,)] * 2, x, weight, bias)
     if running_mean is not None:
         count = x.numel() // channels
         with torch.no_grad():

@@ -196,7 +196,7 @@ def embedding(recorder: "Recorder", func: Any, a: Args) -> Any:
         if known is not None and known.numel() and (last := int(known.max())) >= rows:
             raise ExplorerError(f"an embedding of {rows} rows is asked for row {last}. Use a shorter sequence.")
     output = ([*a["indices"].shape, a["weight"].shape[1]], a["weight"].dtype)
-    return recorder.call("explorer.embedding", {"weight": a["weight"], "indices": a["indices"]}, output)[0]
+    return recorder.call(ops.EMBEDDING, {"weight": a["weight"], "indices": a["indices"]}, output)[0]
 
 
 @rewrite(aten.embedding_dense_backward.default)
@@ -205,7 +205,7 @@ def embedding_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
         return NotImplemented
     grad = a["grad_output"]
     args = {"grad": grad, "indices": a["indices"], "padding_idx": a["padding_idx"]}
-    return recorder.call("explorer.embedding_backward", args, ([a["num_weights"], grad.shape[-1]], grad.dtype))[0]
+    return recorder.call(ops.EMBEDDING_BACKWARD, args, ([a["num_weights"], grad.shape[-1]], grad.dtype))[0]
 
 
 @rewrite(aten.convolution_backward.default)
@@ -231,7 +231,7 @@ def nll_loss(recorder: "Recorder", func: Any, a: Args) -> Any:
     """The sum and the count are apart, so ranks may hold different numbers of ignored labels."""
     x, weights = a["self"], _row_weights(a)
     args = {"x": x, "index": a["target"], "dim": min(1, x.ndim - 1), "ignore_index": a["ignore_index"]}
-    losses = -recorder.call("explorer.pick", args, (a["target"].shape, x.dtype))[0] * weights
+    losses = -recorder.call(ops.PICK, args, (a["target"].shape, x.dtype))[0] * weights
     total = weights.sum()
     if a["reduction"] != _NONE:
         losses = losses.sum() / total if a["reduction"] == _MEAN else losses.sum()
@@ -244,7 +244,7 @@ def nll_loss_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
     grad = a["grad_output"] / a["total_weight"] if a["reduction"] == _MEAN else a["grad_output"]
     rows = (-grad * _row_weights(a)).to(x.dtype)
     args = {"grad": rows, "index": a["target"], "dim": min(1, x.ndim - 1), "ignore_index": a["ignore_index"]}
-    return recorder.call("explorer.pick_backward", args, (x.shape, x.dtype))[0]
+    return recorder.call(ops.PICK_BACKWARD, args, (x.shape, x.dtype))[0]
 
 
 @rewrite(aten.index_put.default)

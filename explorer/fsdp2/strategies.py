@@ -93,11 +93,7 @@ def _passing(node: Node, signature: Signature, partial: set[int]) -> Partial | N
     linear = list(signature.linear)
     if node.op == ops.MATMUL and len(node.inputs) == 2:
         linear += [(0,), (1,)]
-    elif (
-        node.op.startswith(("aten.", "explorer."))
-        and "backward" in node.op
-        and next(iter(node.args)).startswith("grad")
-    ):
+    elif ops.is_built_in(node.op) and "backward" in node.op and next(iter(node.args)).startswith("grad"):
         linear.append((0,))
     elif ops.short_name(node.op) == "index_put" and node.args["accumulate"]:
         linear.append((0, len(node.inputs) - 1))

@@ -8,8 +8,6 @@ from explorer.graph import Graph, Node, Value, ops
 from explorer.graph.module_tree import Tree
 from explorer.sharding.dim_classes import GraphDims
 
-EMBEDDING = "explorer.embedding"
-
 
 class Layer(NamedTuple):
     """A module that is one matmul or lookup on its own weight. It sums over the weight's other dim.
@@ -26,7 +24,7 @@ class Layer(NamedTuple):
 
     @property
     def is_embedding(self) -> bool:
-        return self.node.op == EMBEDDING
+        return self.node.op == ops.EMBEDDING
 
     @property
     def operand(self) -> Value:
@@ -92,7 +90,7 @@ class Model:
         if len(work) != 1 or weight is None or len(weight.shape) != 2 or len(tree.weights[path]) != 1 + bool(bias):
             return None
         (node,), base = work, tree.modules[path].base
-        if node.op == EMBEDDING and base == "embedding" and node.inputs[0] is weight.outputs[0]:
+        if node.op == ops.EMBEDDING and base == "embedding" and node.inputs[0] is weight.outputs[0]:
             return Layer(path, node, weight, None, 1, True)
         if node.op != ops.MATMUL or node.inputs[1:] != weight.outputs + (bias.outputs if bias else ()):
             return None

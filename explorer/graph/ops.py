@@ -23,10 +23,29 @@ SELECT = "aten.select.int"
 CAST = "aten._to_copy.default"
 CLONE = "aten.clone.default"
 FULL = "aten.full.default"
-MATMUL = "explorer.matmul"
-GROUPED_MATMUL = "explorer.grouped_matmul"
-ATTENTION = "explorer.attention"
-ATTENTION_BACKWARD = "explorer.attention_backward"
+
+# Our own ops. Each needs a signature in `sharding.signature.RULES`, a price in `hardware.work.WORK` and a kernel in
+# `runtime.kernels.dispatch.KERNELS`. Plan files hold these names.
+OWN: set[str] = set()
+
+
+def _own(name: str) -> str:
+    OWN.add(op := f"explorer.{name}")
+    return op
+
+
+MATMUL = _own("matmul")
+GROUPED_MATMUL = _own("grouped_matmul")
+ATTENTION = _own("attention")
+ATTENTION_BACKWARD = _own("attention_backward")
+EMBEDDING = _own("embedding")
+EMBEDDING_BACKWARD = _own("embedding_backward")
+PICK = _own("pick")  # each row's score for its label
+PICK_BACKWARD = _own("pick_backward")
+RMS_NORM = _own("rms_norm")
+RMS_NORM_BACKWARD = _own("rms_norm_backward")
+BATCH_NORM = _own("batch_norm")
+BATCH_NORM_BACKWARD = _own("batch_norm_backward")
 
 # Their one output shares the memory of their one input.
 VIEWS = frozenset(
@@ -35,7 +54,7 @@ VIEWS = frozenset(
 )
 CONVOLUTIONS = frozenset({"aten.convolution.default", "aten.convolution_backward.default"})
 # Ops that contract an activation with what is usually a weight.
-CONTRACTIONS = CONVOLUTIONS | {MATMUL, GROUPED_MATMUL, "explorer.embedding", "explorer.embedding_backward"}
+CONTRACTIONS = CONVOLUTIONS | {MATMUL, GROUPED_MATMUL, EMBEDDING, EMBEDDING_BACKWARD}
 
 
 @cache
@@ -53,6 +72,11 @@ def torch_op(op: str) -> torch._ops.OpOverload | None:
         return _lookup(op)
     except (AttributeError, ValueError, RuntimeError):
         return None
+
+
+def is_built_in(op: str) -> bool:
+    """False for a user's or a library's custom op."""
+    return op in OWN or op.startswith("aten.")
 
 
 def has_tag(op: str, tag: torch.Tag) -> bool:

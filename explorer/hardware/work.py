@@ -8,6 +8,7 @@ from explorer.graph import Node, bands, ops
 from explorer.graph.dtypes import itemsize
 
 Shapes = Sequence[tuple[int, ...]]
+Kind = Literal["matmul", "attention", "convolution", "stream"]
 FLOP_COUNTS: dict[str, Callable[..., float]] = {}  # users' ops: input shapes to FLOPs
 QUERY_BLOCK = 128  # the rows of attention that one SM works on
 # These read only the elements that they return.
@@ -33,7 +34,7 @@ class Work(NamedTuple):
     `dims` is a matmul's batch, m, n and k; or attention's blocks of queries, and the keys that a query sees.
     """
 
-    kind: Literal["matmul", "attention", "convolution", "stream"]
+    kind: Kind
     flops: float
     nbytes: float
     dtype: str
@@ -42,18 +43,9 @@ class Work(NamedTuple):
 
 
 def work_of(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
-    name = ops.short_name(node.op)
-    read, written = tensor_bytes(node, inputs, outputs)
-    nbytes = sum(read) + sum(written)
-    if dims := _matmul_dims(node, inputs):
-        return Work("matmul", _matmul_flops(node, inputs, dims), nbytes, node.dtype, name, dims)
-    if node.op in (ops.ATTENTION, ops.ATTENTION_BACKWARD):
-        return _attention(node, inputs, nbytes)
-    if node.op in ops.CONVOLUTIONS:
-        return Work("convolution", _convolution_flops(node, inputs, outputs), nbytes, node.dtype, name)
-    if node.op in FLOP_COUNTS:
-        return Work("matmul", FLOP_COUNTS[node.op](*inputs), nbytes, node.dtype, name)
-    return Work("stream", 0, nbytes * _PASSES.get(name, 1), node.dtype, name)
+    """An op of torch's that is not in `WORK` is taken to be bound by its memory traffic."""
+    price = WORK.get(node.op) or (_registered if node.op in FLOP_COUNTS else _streamed)
+    return price(node, inputs, outputs)
 
 
 def tensor_bytes(node: Node, inputs: Shapes, outputs: Shapes) -> tuple[list[int], list[int]]:
@@ -67,27 +59,41 @@ def tensor_bytes(node: Node, inputs: Shapes, outputs: Shapes) -> tuple[list[int]
     return read, written
 
 
-def _matmul_dims(node: Node, inputs: Shapes) -> tuple[int, ...]:
-    if node.op == ops.GROUPED_MATMUL:  # the rows are taken to be spread evenly over the experts
-        (rows, k), right, (experts,) = inputs
-        if len(right) == 3:
-            return experts, -(-rows // max(experts, 1)), right[-1], k
-        return experts, rows, right[-1], -(-k // max(experts, 1))
-    if node.op != ops.MATMUL:
-        return ()
+def _work(kind: Kind, flops: float, node: Node, inputs: Shapes, outputs: Shapes, dims: tuple[int, ...] = ()) -> Work:
+    read, written = tensor_bytes(node, inputs, outputs)
+    name = ops.short_name(node.op)
+    passes = _PASSES.get(name, 1) if kind == "stream" else 1
+    return Work(kind, flops, (sum(read) + sum(written)) * passes, node.dtype, name, dims)
+
+
+def _streamed(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
+    return _work("stream", 0, node, inputs, outputs)
+
+
+def _registered(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
+    return _work("matmul", FLOP_COUNTS[node.op](*inputs), node, inputs, outputs)
+
+
+def _matmul(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
     left, right, out = node.args["equation"].replace("->", ",").split(",")
     sizes = dict(zip(left + right, (*inputs[0], *inputs[1]), strict=True))
     dims = [1, 1, 1, 1]
     for letter, size in sizes.items():
         dims[3 if letter not in out else 2 if letter not in left else 1 if letter not in right else 0] *= size
-    return tuple(dims)
+    return _work("matmul", 2 * math.prod(dims), node, inputs, outputs, tuple(dims))
 
 
-def _matmul_flops(node: Node, inputs: Shapes, dims: tuple[int, ...]) -> int:
-    return 2 * (math.prod(dims) if node.op == ops.MATMUL else math.prod(inputs[0]) * inputs[1][-1])
+def _grouped_matmul(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
+    """The rows are taken to be spread evenly over the experts."""
+    (rows, k), right, (experts,) = inputs
+    if len(right) == 3:
+        dims = experts, -(-rows // max(experts, 1)), right[-1], k
+    else:
+        dims = experts, rows, right[-1], -(-k // max(experts, 1))
+    return _work("matmul", 2 * rows * k * right[-1], node, inputs, outputs, dims)
 
 
-def _attention(node: Node, inputs: Shapes, nbytes: int) -> Work:
+def _attention(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
     query, key, value = (inputs[node.args[name].index] for name in ("query", "key", "value"))
     rows, columns = query[2], key[2]
     pairs = bands.pairs(band, rows, columns) if (band := node.args.get("band")) else rows * columns
@@ -99,12 +105,23 @@ def _attention(node: Node, inputs: Shapes, nbytes: int) -> Work:
         # The kernel does five matmuls to the forward's two. With dropout the runtime runs the forward again too.
         flops *= 3.5 if node.args["dropout_p"] or node.args["mask_gradient"] else 2.5
     dims = query[0] * query[1] * -(-rows // QUERY_BLOCK), -(-pairs // max(rows, 1))
-    return Work("attention", flops, nbytes, node.dtype, ops.short_name(node.op), dims)
+    return _work("attention", flops, node, inputs, outputs, dims)
 
 
-def _convolution_flops(node: Node, inputs: Shapes, outputs: Shapes) -> float:
+def _convolution(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
     backward = "output_mask" in node.args
     x, weight = inputs[node.args["input"].index], inputs[node.args["weight"].index]
     y = inputs[0] if backward else outputs[0]
     positions = x[0] * math.prod((x if node.args["transposed"] else y)[2:])
-    return 2 * positions * math.prod(weight) * (len(outputs) if backward else 1)
+    flops = 2 * positions * math.prod(weight) * (len(outputs) if backward else 1)
+    return _work("convolution", flops, node, inputs, outputs)
+
+
+WORK: dict[str, Callable[[Node, Shapes, Shapes], Work]] = {
+    ops.MATMUL: _matmul,
+    ops.GROUPED_MATMUL: _grouped_matmul,
+    **dict.fromkeys((ops.ATTENTION, ops.ATTENTION_BACKWARD), _attention),
+    **dict.fromkeys(ops.CONVOLUTIONS, _convolution),
+    **dict.fromkeys((ops.EMBEDDING, ops.EMBEDDING_BACKWARD, ops.PICK, ops.PICK_BACKWARD), _streamed),
+    **dict.fromkeys((ops.RMS_NORM, ops.RMS_NORM_BACKWARD, ops.BATCH_NORM, ops.BATCH_NORM_BACKWARD), _streamed),
+}

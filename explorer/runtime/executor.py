@@ -17,10 +17,11 @@ from explorer.runtime.collectives.groups import background
 from explorer.runtime.collectives.redistribute import Collectives
 from explorer.runtime.devices import Work
 from explorer.runtime.kernels.compiled import Region, with_regions
-from explorer.runtime.kernels.dispatch import Box, Kernel, Local, kernel_for
+from explorer.runtime.kernels.dispatch import Kernel, Local, kernel_for
 from explorer.runtime.kernels.optimizers import Optimizer
 from explorer.runtime.kernels.randomness import random_kernel
 from explorer.runtime.launch.watchdog import beat
+from explorer.sharding.layout import Box
 
 T = TypeVar("T")
 

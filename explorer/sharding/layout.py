@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 Mesh = tuple[int, ...]
 Shape = tuple[int, ...]
+Box = tuple[slice, ...]  # the part of a tensor that one rank holds
 
 
 class Layout(NamedTuple):
@@ -44,7 +45,7 @@ class Layout(NamedTuple):
                 order[position] = axis
         return {names[axis]: self.placement(axis) for axis in order}
 
-    def box(self, shape: Shape, mesh: Mesh, coordinates: Sequence[int]) -> tuple[slice, ...]:
+    def box(self, shape: Shape, mesh: Mesh, coordinates: Sequence[int]) -> Box:
         """The part that one rank holds: `torch.chunk`, axis by axis."""
         box = []
         for size, axes, unit in zip(shape, self.dims, self.units, strict=True):

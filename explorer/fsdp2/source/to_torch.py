@@ -23,6 +23,7 @@ from explorer.fsdp2.source.text import (
     text,
     tuple_of,
 )
+from explorer.graph import ops
 from explorer.plan.plan import Plan
 from explorer.units import format_bytes, format_time
 
@@ -107,7 +108,7 @@ def _model_settings(plan: Plan, layout: StockLayout) -> Lines:
             '    if getattr(vars(module).get("config"), "use_cache", False):',
             "        module.config.use_cache = False",
         ]
-    if layout.batch_axes and any(node.op == "explorer.batch_norm" for node in graph.nodes):
+    if layout.batch_axes and any(node.op == ops.BATCH_NORM for node in graph.nodes):
         lines += ['if mesh.device_type != "cpu":  # where batch norm can take the statistics of all ranks']
         lines += ["    torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)"]
     return lines

@@ -60,7 +60,7 @@ def _explore(model: Model, region: Region) -> None:
             nodes[user.id] = user
         if region.obstacle:
             return
-    region.ends_in_loss = any(node.op == "explorer.pick" for node in nodes.values())
+    region.ends_in_loss = any(node.op == ops.PICK for node in nodes.values())
     for node in sorted(nodes.values(), key=lambda node: node.id):
         region.obstacle = region.obstacle or _visit(model, region, node)
     if not region.obstacle and not region.rows and not region.ends_in_loss:
@@ -85,7 +85,7 @@ def _visit(model: Model, region: Region, node: Node) -> str | None:
         if root is None or node.outputs[0].id >= root.stop:
             return "the loss is taken outside the model"
         users = [user.op for user in model.tree.users(node.outputs[0].id)]
-        plain = name != "log_softmax" or (len(node.shape) == 2 and users == ["explorer.pick"])
+        plain = name != "log_softmax" or (len(node.shape) == 2 and users == [ops.PICK])
         if name not in _BEFORE_LOSS or len(node.inputs) != 1 + (name == "pick") or not plain:
             return f"{where} is more than a plain cross entropy"
     elif not kept or factors[0] in signature.exchanged:

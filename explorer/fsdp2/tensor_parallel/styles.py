@@ -148,7 +148,7 @@ class TensorParallel:
         dims = self.model.dims
         forward = node.id if node.phase == "forward" else node.origin
         layer = self.model.layer_of.get(-1 if forward is None else forward)
-        if node.op == "explorer.embedding_backward" and layer and self.styles.get(layer.path) == "row":
+        if node.op == ops.EMBEDDING_BACKWARD and layer and self.styles.get(layer.path) == "row":
             return None  # DTensor makes the whole table's gradient on every rank
         if layer and layer.path in self.styles and node.op in ops.CONTRACTIONS:
             return self._cut(layer, node)

@@ -45,7 +45,7 @@ def tokens_in(graph: Graph) -> int:
     """In one micro-step, or 0."""
     sizes = [0]
     for node in graph.nodes:
-        if node.op == "explorer.embedding":
+        if node.op == ops.EMBEDDING:
             source = graph.producer[node.operand("indices").id]
             while source.is_view or source.op in (ops.CAST, ops.CLONE):
                 source = graph.producer[source.inputs[0].id]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 DATA, TENSOR, SEQUENCE, REPLICATED = "data parallel", "tensor parallel", "sequence split", "replicated"
 CHEAP = "elementwise ops"
-_BY_OP = {"explorer.embedding": "the embeddings", ops.GROUPED_MATMUL: "the experts"} | dict.fromkeys(
+_BY_OP = {ops.EMBEDDING: "the embeddings", ops.GROUPED_MATMUL: "the experts"} | dict.fromkeys(
     ops.CONVOLUTIONS, "the convolutions"
 )
 
@@ -54,7 +54,7 @@ def anatomy_of(graph: Graph) -> Anatomy:
             data.update(value.id for value in node.outputs)
         elif node.op == "parameter":
             weights[node.outputs[0].id] = node.id
-        elif node.op != "explorer.embedding" and (behind := [weights[v.id] for v in node.inputs if v.id in weights]):
+        elif node.op != ops.EMBEDDING and (behind := [weights[v.id] for v in node.inputs if v.id in weights]):
             largest = max(behind, key=lambda parameter: graph.nodes[parameter].outputs[0].numel)
             weights.update((value.id, largest) for value in node.outputs)
     heavy = [n for n in forward if n.op in ops.CONTRACTIONS | {ops.ATTENTION} and n.outputs[0].id not in weights]

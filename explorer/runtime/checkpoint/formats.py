@@ -12,9 +12,8 @@ from torch import Tensor
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path
-from explorer.sharding.layout import Shape, shape_of
+from explorer.sharding.layout import Box, Shape, shape_of
 
-Box = tuple[slice, ...]
 SINGLE, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explorer.runtime.checkpoint.formats import Box, Store
+from explorer.runtime.checkpoint.formats import Store
+from explorer.sharding.layout import Box
 
 # peft moves a wrapped layer's weights down a level, and leaves the adapter's name out of its files.
 _WRAPPED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")

@@ -11,9 +11,9 @@ from torch import Tensor
 from explorer.errors import ExplorerError, nearest
 from explorer.graph import Graph
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.checkpoint.formats import Box, Safetensors, Store, open_store
+from explorer.runtime.checkpoint.formats import Safetensors, Store, open_store
 from explorer.runtime.checkpoint.names import AsTransformers, match_keys, model_beside, spellings, whole
-from explorer.sharding.layout import Shape, shape_of
+from explorer.sharding.layout import Box, Shape, shape_of
 
 Transform = Callable[[Tensor], Tensor]
 Transforms = Mapping[str, Transform | Sequence[Transform]]

@@ -21,10 +21,9 @@ from explorer.runtime.collectives.staging import (
     staged_all_gather,
     staged_reduce_scatter,
 )
-from explorer.runtime.kernels.dispatch import Box
 from explorer.runtime.launch.watchdog import beat
 from explorer.sharding.conversion import Step
-from explorer.sharding.layout import Layout, Mesh, Shape
+from explorer.sharding.layout import Box, Layout, Mesh, Shape
 
 
 class Collectives:

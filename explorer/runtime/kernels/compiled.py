@@ -15,7 +15,8 @@ from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph, ops
 from explorer.graph.calls import is_random
 from explorer.program.instructions import Compute, Free, Instruction
-from explorer.runtime.kernels.dispatch import Box, Kernel
+from explorer.runtime.kernels.dispatch import Kernel
+from explorer.sharding.layout import Box
 
 # Attention is one fused kernel already, and experts' sizes depend on the data.
 _EAGER = {ops.ATTENTION, ops.ATTENTION_BACKWARD, ops.GROUPED_MATMUL}
@@ -102,7 +103,7 @@ def with_regions(
     def is_local(instruction: Instruction) -> bool:
         if isinstance(instruction, Compute):
             node = graph.nodes[instruction.node]
-            known = node.op.startswith(("aten.", "explorer.")) and node.op not in _EAGER
+            known = ops.is_built_in(node.op) and node.op not in _EAGER
             if known and not instruction.exchange and not is_random(node):
                 return True
         return isinstance(instruction, Free)

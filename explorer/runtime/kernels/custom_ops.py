@@ -9,7 +9,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, ops
-from explorer.runtime.kernels.dispatch import OWN_OPS
+from explorer.runtime.kernels.dispatch import KERNELS
 from explorer.sharding.signature import rule_for
 
 
@@ -23,7 +23,7 @@ class Definition(NamedTuple):
 
 def check_ops(graph: Graph) -> None:
     """A plan file may call ops that have a rule, and those that this process has captured or registered."""
-    for op in sorted({node.op for node in graph.nodes if node.is_op} - OWN_OPS.keys()):
+    for op in sorted({node.op for node in graph.nodes if node.is_op} - KERNELS.keys()):
         found = ops.torch_op(op)
         if found is None or found._schema.is_mutable or not (op in ops.TRUSTED or rule_for(op)):
             raise ExplorerError(
@@ -36,9 +36,7 @@ def check_ops(graph: Graph) -> None:
 def definitions(graph: Graph) -> list[Definition]:
     """An op that was defined in a notebook or a script can't be imported by the ranks, so its kernel is sent."""
     found = []
-    for op in sorted(
-        {node.op for node in graph.nodes if node.is_op and not node.op.startswith(("aten.", "explorer."))}
-    ):
+    for op in sorted({node.op for node in graph.nodes if node.is_op and not ops.is_built_in(node.op)}):
         import cloudpickle
 
         custom = torch._library.custom_ops.OPDEFS.get("::".join(op.split(".")[:2]))

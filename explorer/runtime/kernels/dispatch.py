@@ -1,21 +1,18 @@
-"""One node on one rank's tensors."""
+"""Choosing and binding the kernel that runs one node on a rank's local tensors."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from explorer.graph import Node, Operand, ops
 from explorer.graph.calls import bind, call_torch
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.kernels import banded, norms
-from explorer.sharding.layout import shape_of
+from explorer.runtime.kernels import banded, contractions, norms
+from explorer.sharding.layout import Box, shape_of
 
-Box = tuple[slice, ...]
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 # Arguments that spell out the output's shape, which here must be the local one.
 _SHAPE_ARGS = ("shape", "size", "input_sizes", "input_size")
@@ -36,77 +33,24 @@ class Local(NamedTuple):
         return cls(inputs, outputs)
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None, equation: str) -> list[Tensor]:
-    left, right, out = equation.replace("->", ",").split(",")
-    if len(right) == 2 and left[:-1] == out[:-1] and left[-1] != out[-1] and set(right) == {left[-1], out[-1]}:
-        if bias is None or bias.ndim == 1:
-            return [F.linear(a, b if right[0] == out[-1] else b.t(), bias)]
-    # einsum lays its result out with the first operand's dims first.
-    if out and out[0] not in left:
-        left, right, a, b = right, left, b, a
-    result = torch.einsum(f"{left},{right}->{out}", a, b)
-    return [result if bias is None else result + bias]
-
-
-def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> list[Tensor]:
-    """One matmul for each expert: torch's grouped kernel takes only some dtypes and alignments."""
-    groups = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
-    if b.ndim == 2:
-        return [torch.stack([a[:, rows] @ b[rows] for rows in groups])]
-    result = a.new_zeros(a.shape[0], b.shape[2])
-    for rows, weight in zip(groups, b, strict=True):
-        torch.mm(a[rows], weight, out=result[rows])
-    return [result]
-
-
-def _within(index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-    """Indices relative to this rank's part of a dim, 0 where they are outside it; and where that is."""
-    outside = (index < part.start) | (index >= part.stop)
-    return (index - part.start).masked_fill_(outside, 0), outside
-
-
-def embedding(rows: slice | None, weight: Tensor, indices: Tensor) -> list[Tensor]:
-    if rows is None:
-        return [F.embedding(indices, weight)]
-    indices, outside = _within(indices, rows)
-    return [F.embedding(indices, weight).masked_fill_(outside.unsqueeze(-1), 0)]
-
-
-def embedding_backward(rows: slice, grad: Tensor, indices: Tensor, padding_idx: int) -> list[Tensor]:
-    local, outside = _within(indices, rows)
-    grad = grad.masked_fill((outside | (indices == padding_idx)).unsqueeze(-1), 0)
-    return [torch.ops.aten.embedding_dense_backward(grad, local, rows.stop - rows.start, -1, False)]
-
-
-def pick(classes: slice, x: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
-    local, outside = _within(index.long(), classes)
-    return [x.gather(dim, local.unsqueeze(dim)).squeeze(dim).masked_fill_(outside | (index == ignore_index), 0)]
-
-
-def pick_backward(box: Box, grad: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
-    local, outside = _within(index.long(), box[dim])
-    grad = grad.masked_fill(outside | (index == ignore_index), 0)
-    return [grad.new_zeros(shape_of(box)).scatter_(dim, local.unsqueeze(dim), grad.unsqueeze(dim))]
-
-
 def _rows(node: Node, local: Local) -> slice | None:
     rows = local.inputs[0][0]
     return None if rows.stop - rows.start == node.inputs[0].shape[0] else rows
 
 
-OWN_OPS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
-    ops.MATMUL: lambda node, local: matmul,
-    ops.GROUPED_MATMUL: lambda node, local: grouped_matmul,
+KERNELS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
+    ops.MATMUL: lambda node, local: contractions.matmul,
+    ops.GROUPED_MATMUL: lambda node, local: contractions.grouped_matmul,
     ops.ATTENTION: lambda node, local: banded.attention,
     ops.ATTENTION_BACKWARD: lambda node, local: banded.attention_backward,
-    "explorer.embedding": lambda node, local: partial(embedding, _rows(node, local)),
-    "explorer.embedding_backward": lambda node, local: partial(embedding_backward, local.outputs[0][0]),
-    "explorer.pick": lambda node, local: partial(pick, local.inputs[0][node.args["dim"]]),
-    "explorer.pick_backward": lambda node, local: partial(pick_backward, local.outputs[0]),
-    "explorer.rms_norm": lambda node, local: norms.rms_norm,
-    "explorer.rms_norm_backward": lambda node, local: norms.rms_norm_backward,
-    "explorer.batch_norm": lambda node, local: partial(norms.batch_norm, local.share),
-    "explorer.batch_norm_backward": lambda node, local: partial(norms.batch_norm_backward, local.share),
+    ops.EMBEDDING: lambda node, local: partial(contractions.embedding, _rows(node, local)),
+    ops.EMBEDDING_BACKWARD: lambda node, local: partial(contractions.embedding_backward, local.outputs[0][0]),
+    ops.PICK: lambda node, local: partial(contractions.pick, local.inputs[0][node.args["dim"]]),
+    ops.PICK_BACKWARD: lambda node, local: partial(contractions.pick_backward, local.outputs[0]),
+    ops.RMS_NORM: lambda node, local: norms.rms_norm,
+    ops.RMS_NORM_BACKWARD: lambda node, local: norms.rms_norm_backward,
+    ops.BATCH_NORM: lambda node, local: partial(norms.batch_norm, local.share),
+    ops.BATCH_NORM_BACKWARD: lambda node, local: partial(norms.batch_norm_backward, local.share),
 }
 _SPLIT_OPS: dict[str, Callable[..., Sequence[Tensor]]] = {
     "aten._log_softmax.default": norms.split_log_softmax,
@@ -135,8 +79,8 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
     if node.op == "aten.view_as_complex.default":
         return lambda tensors: [_as_complex(tensors[0])]
     function: Callable[..., Sequence[Tensor]]
-    if node.op in OWN_OPS:
-        function = OWN_OPS[node.op](node, local)
+    if node.op in KERNELS:
+        function = KERNELS[node.op](node, local)
     elif local.share:
         function = partial(_SPLIT_OPS[node.op], local.share)
     else:

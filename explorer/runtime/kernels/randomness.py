@@ -34,7 +34,7 @@ def random_kernel(
     def draw(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not as_one_device:
             # Random kernels fill memory in order, so the same draw needs the same strides.
-            return kernel(tensors if node.op.startswith("explorer.") else [tensor.contiguous() for tensor in tensors])
+            return kernel(tensors if node.op in ops.OWN else [tensor.contiguous() for tensor in tensors])
         whole = [tensor.new_zeros(value.shape) for tensor, value in zip(tensors, node.inputs, strict=True)]
         for padded, box, tensor in zip(whole, local.inputs, tensors, strict=True):
             padded[box] = tensor

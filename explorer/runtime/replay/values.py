@@ -9,10 +9,9 @@ from torch import Tensor
 from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import from_bytes
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.kernels.dispatch import Box
 from explorer.runtime.kernels.randomness import seed_of
 from explorer.runtime.launch.watchdog import beat
-from explorer.sharding.layout import shape_of
+from explorer.sharding.layout import Box, shape_of
 
 if TYPE_CHECKING:
     from explorer.runtime.checkpoint.weights import Weights

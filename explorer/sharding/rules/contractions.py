@@ -34,7 +34,7 @@ def convolution(node: Node) -> Signature:
     return Signature([x, weight, (o,)][: len(node.inputs)], [y], additive=(2,))
 
 
-@rule("explorer.embedding explorer.embedding_backward")
+@rule(ops.EMBEDDING, ops.EMBEDDING_BACKWARD)
 def embedding(node: Node) -> Signature:
     """With its rows split, each rank looks up the ids that it holds and gives zeros for the rest."""
     ids = named(len(node.operand("indices").shape))
@@ -44,7 +44,7 @@ def embedding(node: Node) -> Signature:
     return Signature([(*ids, "width"), ids], [table])
 
 
-@rule("explorer.pick explorer.pick_backward")
+@rule(ops.PICK, ops.PICK_BACKWARD)
 def pick(node: Node) -> Signature:
     """With the classes split, each rank picks the labels that it holds."""
     scores = named(len(node.operand("index").shape) + 1)

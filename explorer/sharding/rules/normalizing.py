@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from explorer.graph import Node, Operand
+from explorer.graph import Node, Operand, ops
 from explorer.sharding.rules.terms import aligned, dims_of, leading, named
 from explorer.sharding.signature import Signature, Term, rule
 
@@ -41,7 +41,7 @@ def _per_row(node: Node, rows: Term) -> Signature:
     return Signature(inputs, [leading(rows if i < with_rows else (), value) for i, value in enumerate(node.outputs)])
 
 
-@rule("native_layer_norm native_layer_norm_backward explorer.rms_norm explorer.rms_norm_backward")
+@rule("native_layer_norm native_layer_norm_backward", ops.RMS_NORM, ops.RMS_NORM_BACKWARD)
 def layer_norm(node: Node) -> Signature:
     normalized = node.args["dims"] if "dims" in node.args else len(node.args["normalized_shape"])
     return _per_row(node, named(len(node.inputs[0].shape) - normalized))
@@ -52,7 +52,7 @@ def group_norm(node: Node) -> Signature:
     return _per_row(node, ("batch",))
 
 
-@rule("explorer.batch_norm explorer.batch_norm_backward")
+@rule(ops.BATCH_NORM, ops.BATCH_NORM_BACKWARD)
 def batch_norm(node: Node) -> Signature:
     """The statistics are those of the global batch."""
     inputs, outputs = (
@@ -66,11 +66,11 @@ _SPATIAL = """
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
     max_pool2d_with_indices max_pool3d_with_indices upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa max_unpool2d max_unpool3d
+    upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
 """
 
 
-@rule(_SPATIAL, *(f"{name}_backward" for name in _SPATIAL.split()))
+@rule(_SPATIAL, "max_unpool2d max_unpool3d", *(f"{name}_backward" for name in _SPATIAL.split()))
 def spatial(node: Node) -> Signature:
     rank, count = len(node.shape), int(re.findall(r"(\d)d", node.op)[0])
     return aligned(node, range(rank - count, rank))

@@ -1,0 +1,62 @@
+"""Matmuls, and lookups in a table or among classes of which a rank may hold only a part."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from explorer.sharding.layout import Box, shape_of
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, equation: str) -> list[Tensor]:
+    left, right, out = equation.replace("->", ",").split(",")
+    if len(right) == 2 and left[:-1] == out[:-1] and left[-1] != out[-1] and set(right) == {left[-1], out[-1]}:
+        if bias is None or bias.ndim == 1:
+            return [F.linear(a, b if right[0] == out[-1] else b.t(), bias)]
+    # einsum lays its result out with the first operand's dims first.
+    if out and out[0] not in left:
+        left, right, a, b = right, left, b, a
+    result = torch.einsum(f"{left},{right}->{out}", a, b)
+    return [result if bias is None else result + bias]
+
+
+def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> list[Tensor]:
+    """One matmul for each expert: torch's grouped kernel takes only some dtypes and alignments."""
+    groups = [slice(*ends) for ends in itertools.pairwise([0, *offsets.tolist()])]
+    if b.ndim == 2:
+        return [torch.stack([a[:, rows] @ b[rows] for rows in groups])]
+    result = a.new_zeros(a.shape[0], b.shape[2])
+    for rows, weight in zip(groups, b, strict=True):
+        torch.mm(a[rows], weight, out=result[rows])
+    return [result]
+
+
+def _within(index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """Indices relative to this rank's part of a dim, 0 where they are outside it; and where that is."""
+    outside = (index < part.start) | (index >= part.stop)
+    return (index - part.start).masked_fill_(outside, 0), outside
+
+
+def embedding(rows: slice | None, weight: Tensor, indices: Tensor) -> list[Tensor]:
+    if rows is None:
+        return [F.embedding(indices, weight)]
+    indices, outside = _within(indices, rows)
+    return [F.embedding(indices, weight).masked_fill_(outside.unsqueeze(-1), 0)]
+
+
+def embedding_backward(rows: slice, grad: Tensor, indices: Tensor, padding_idx: int) -> list[Tensor]:
+    local, outside = _within(indices, rows)
+    grad = grad.masked_fill((outside | (indices == padding_idx)).unsqueeze(-1), 0)
+    return [torch.ops.aten.embedding_dense_backward(grad, local, rows.stop - rows.start, -1, False)]
+
+
+def pick(classes: slice, x: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
+    local, outside = _within(index.long(), classes)
+    return [x.gather(dim, local.unsqueeze(dim)).squeeze(dim).masked_fill_(outside | (index == ignore_index), 0)]
+
+
+def pick_backward(box: Box, grad: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
+    local, outside = _within(index.long(), box[dim])
+    grad = grad.masked_fill(outside | (index == ignore_index), 0)
+    return [grad.new_zeros(shape_of(box)).scatter_(dim, local.unsqueeze(dim), grad.unsqueeze(dim))]
