@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from explorer.capture.trace import capture
     from explorer.graph import Graph
     from explorer.hardware import GPU, Cluster
+    from explorer.notes import Note
     from explorer.plan.plan import Plan
     from explorer.plan.recipe import Recipe
     from explorer.runtime.collectives.communication import Communication
@@ -40,6 +41,7 @@ _HOMES = {
     "GPU": "hardware",
     "Cluster": "hardware",
     "Graph": "graph",
+    "Note": "notes",
     "Plan": "plan.plan",
     "Run": "runtime.replay.run",
     "capture": "capture.trace",
@@ -73,6 +75,7 @@ __all__ = [
     "ExplorerWarning",
     "Graph",
     "InfeasibleError",
+    "Note",
     "Plan",
     "Recipe",
     "Run",

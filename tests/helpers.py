@@ -14,7 +14,8 @@ from torch import nn
 import explorer
 from explorer.plan.plan import Request
 from explorer.program.arrange import arrange
-from explorer.program.lowering import Decisions, lower
+from explorer.program.decisions import Decisions, fold
+from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.program.simulator import simulate
 from explorer.runtime.launch.spawn import on_ranks
@@ -118,7 +119,18 @@ def plan_of(graph, cluster, windows, decisions, settings=StepSettings(), budget=
     peak = sum(timed.peak.values())
     request = Request(peak, None, "auto", {}, True)
     return explorer.Plan(
-        graph, cluster, settings, request, (program,), timed.step_time, timed.exposed_comm_time, peak, 1.0, ()
+        graph,
+        cluster,
+        settings,
+        request,
+        (program,),
+        timed.step_time,
+        timed.exposed_comm_time,
+        peak,
+        1.0,
+        (),
+        None,
+        fold(graph, windows, decisions),
     )
 
 

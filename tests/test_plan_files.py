@@ -47,7 +47,7 @@ def test_sorting_a_files_keys_changes_nothing(tmp_path):
 
 
 def test_a_file_of_each_format_version_opens_and_replays():
-    paths = [DATA / f"plan-v{version}.json" for version in range(1, file.VERSION + 1)]
+    paths = [DATA / f"plan-v{version}.json" for version in range(1, file.FORMAT.version + 1)]
     plans = [explorer.load(path) for path in paths]
     for path, plan, run in zip(paths, plans, replay_all(plans), strict=True):
         assert plan.step_time == json.loads(path.read_text())["plan"]["step_time"]
@@ -82,9 +82,9 @@ def test_loading_and_replaying_need_only_torch(tmp_path):
         (lambda text: "", "cut short"),
         (lambda text: "[" * 10**6, "nested too deeply"),
         (lambda text: "{}", "not a plan"),
-        (lambda text: text.replace('"version":1', '"version":99'), "newer.*Upgrade"),
-        (lambda text: text.replace('"type":"Free"', '"type":"Exec"', 1), "corrupt"),
-        (lambda text: text.replace('"name":"float32"', '"name":"load"', 1), "not a dtype"),
+        (lambda text: text.replace('"version":2', '"version":99'), "newer.*Upgrade"),
+        (lambda text: text.replace('"do":"free"', '"do":"exec"', 1), "corrupt"),
+        (lambda text: text.replace('"symbol":"float32"', '"symbol":"load"', 1), "not a dtype"),
         (lambda text: text.replace('["dp",2]', '["dp",3]'), "ranks are not the mesh's"),
     ],
 )
@@ -138,7 +138,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
         [[]],
         [0],
         {},
-        {"type": "Operand", "index": 9},
+        {"operand": 9},
     ]
     refused = 0
     for _ in range(600):

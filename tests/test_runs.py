@@ -223,7 +223,7 @@ def test_a_result_round_trips(run, tmp_path, loss, error):
     assert repr(loaded) == repr(saved) and loaded.plan.program == run.plan.program
 
 
-@pytest.mark.parametrize("version", range(1, run_file.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, run_file.FORMAT.version + 1))
 def test_a_result_of_each_format_version_opens(version):
     path = DATA / f"run-v{version}.json"
     run = explorer.load(path)
@@ -239,7 +239,7 @@ def test_a_result_of_each_format_version_opens(version):
         (lambda document: document["run"].update(step_time="fast"), "corrupt"),
         (lambda document: document["run"].update(loss="low"), "not a number"),
         (lambda document: document["run"].update(mode="some"), "corrupt"),
-        (lambda document: document["run"]["timeline"]["spans"].append(["x", "dance", 0, 1, 0]), "dance"),
+        (lambda document: document["run"]["timeline"]["spans"].append({"node": "x", "kind": "dance"}), "dance"),
     ],
 )
 def test_a_damaged_result_is_refused(run, tmp_path, damage, message):

@@ -12,7 +12,8 @@ from explorer.graph import ops
 from explorer.graph.folding import segments_of
 from explorer.plan.recipe import RECIPES
 from explorer.program.arrange import arrange
-from explorer.program.lowering import Decisions, lower
+from explorer.program.decisions import Decisions
+from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.track import Track

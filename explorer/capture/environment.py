@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -13,7 +13,6 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
-from explorer.capture.fused import FUSED
 from explorer.capture.known import evaluate
 from explorer.capture.recorder import Recorder
 
@@ -21,10 +20,10 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
-def tracing(recorder: Recorder) -> Iterator[dict[int, torch.Tensor]]:
+def tracing(recorder: Recorder, fused: Mapping[str, Callable[..., Any]]) -> Iterator[dict[int, torch.Tensor]]:
     """Record what runs inside. Yields a table of stand-ins, by the id of the real tensor that each replaces."""
     with _ONE_AT_A_TIME, ExitStack() as stack:
-        _keep_fused_ops_whole(stack, recorder)
+        _keep_fused_ops_whole(stack, recorder, fused)
         _ignore_checkpointing(stack)
         _autocast_on_cpu(stack)
         _trust_plain_positions(stack, recorder)
@@ -43,16 +42,16 @@ def tracing(recorder: Recorder) -> Iterator[dict[int, torch.Tensor]]:
         yield stack.enter_context(_StandIns()).by_id
 
 
-def _keep_fused_ops_whole(stack: ExitStack, recorder: Recorder) -> None:
+def _keep_fused_ops_whole(stack: ExitStack, recorder: Recorder, fused: Mapping[str, Callable[..., Any]]) -> None:
     """Take over the ops' autograd kernels, which also catches calls made from inside torch."""
     library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
     thread = threading.get_ident()
 
-    def kernel_for(fused: Callable[..., Any]) -> Callable[..., Any]:
-        op = getattr(torch.ops.aten, fused.__name__).default
+    def kernel_for(name: str) -> Callable[..., Any]:
+        op = getattr(torch.ops.aten, name).default
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            result = fused(recorder, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
+            result = fused[name](recorder, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
             if result is NotImplemented:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             return result
@@ -61,8 +60,8 @@ def _keep_fused_ops_whole(stack: ExitStack, recorder: Recorder) -> None:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for fused in FUSED:
-            library.impl(fused.__name__, kernel_for(fused), "AutogradCPU")
+        for name in fused:
+            library.impl(name, kernel_for(name), "AutogradCPU")
 
 
 def _ignore_checkpointing(stack: ExitStack) -> None:

@@ -6,6 +6,7 @@ norms stay the fused kernels that a GPU runs.
 
 import math
 import string
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -235,4 +236,11 @@ def batch_norm(
     return out
 
 
-FUSED: list[Any] = [linear, bilinear, matmul, einsum, scaled_dot_product_attention, dropout, rms_norm, batch_norm]
+# By name, and then by the ATen op that each takes over. As with a rewrite, what a name does never changes.
+FUSED: dict[str, dict[str, Callable[..., Any]]] = {
+    "fused_linear": {"linear": linear, "bilinear": bilinear},
+    "fused_matmul": {"matmul": matmul, "einsum": einsum},
+    "fused_attention": {"scaled_dot_product_attention": scaled_dot_product_attention},
+    "fused_dropout": {"dropout": dropout},
+    "fused_norms": {"rms_norm": rms_norm, "batch_norm": batch_norm},
+}

@@ -1,6 +1,6 @@
 """A dispatch mode that writes each op on fake tensors straight into the graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from explorer.capture.aliases import Slot, describe_view
 from explorer.capture.builder import Builder, meta_of
 from explorer.capture.known import known_scalar
-from explorer.capture.rewrites import REWRITES
 from explorer.errors import ExplorerError
 from explorer.graph import Symbol, Value
 from explorer.graph.calls import tensors_of
@@ -20,6 +19,7 @@ from explorer.graph.dtypes import dtype_name
 
 aten = torch.ops.aten
 Op = torch._ops.OpOverload
+Rewrite = Callable[["Recorder", Any, dict[str, Any]], Any]
 
 # They say where a tensor lives, which the runtime decides.
 _PLACE_ARGS = {"layout", "pin_memory", "non_blocking", "generator"}
@@ -31,10 +31,11 @@ _IRREGULAR_TWINS = {
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, builder: Builder, fake_mode: FakeTensorMode) -> None:
+    def __init__(self, builder: Builder, fake_mode: FakeTensorMode, rewrites: Mapping[Any, Rewrite]) -> None:
         super().__init__()
         self.builder = builder
         self.fake_mode = fake_mode
+        self._rewrites = rewrites
         self.constants: dict[int, torch.Tensor] = {}  # by node id
         self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}  # holding the tensor keeps its id taken
         self._outside: list[tuple[Slot, Value]] = []
@@ -114,7 +115,7 @@ class Recorder(TorchDispatchMode):
         if func is aten._local_scalar_dense.default:
             return known_scalar(self.builder, self.read(args[0]), self.constants)
         named = _by_name(func, args, kwargs)
-        if rewrite := REWRITES.get(func) or REWRITES.get(func.overloadpacket):
+        if rewrite := self._rewrites.get(func) or self._rewrites.get(func.overloadpacket):
             with self:
                 if (result := rewrite(self, func, named)) is not NotImplemented:
                     return result

@@ -23,15 +23,21 @@ from explorer.capture.arguments import (
 )
 from explorer.capture.builder import Builder, meta_of
 from explorer.capture.environment import tracing
+from explorer.capture.fused import FUSED
 from explorer.capture.known import data_dependent_branch
 from explorer.capture.model_state import lent
 from explorer.capture.modules import ModuleLog
 from explorer.capture.provenance import Provenance, user_line
 from explorer.capture.recorder import Recorder
+from explorer.capture.rewrites import REWRITES
 from explorer.errors import ExplorerError
 from explorer.graph import Call, Graph, Input, Node, Parameter, ops
 from explorer.graph.calls import to_bytes
 from explorer.graph.dtypes import dtype_name
+
+
+class NoBackwardError(ExplorerError):
+    """The call has nothing to differentiate."""
 
 
 def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torch.Tensor | None:
@@ -55,6 +61,8 @@ def _explained() -> Iterator[None]:
     was_disabled, log.disabled = log.disabled, True
     try:
         yield
+    except NoBackwardError:  # no line of the model is at fault
+        raise
     except Exception as error:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         if isinstance(error, ExplorerError):
@@ -77,16 +85,33 @@ def _explained() -> Iterator[None]:
         log.disabled = was_disabled
 
 
+def _selected(table: Mapping[str, dict[Any, Any]], names: Collection[str]) -> dict[Any, Any]:
+    """By op, the last of the named rewrites that handles it."""
+    return {op: function for name in table if name in names for op, function in table[name].items()}
+
+
 class Trace:
-    """The tensors that enter and leave one call.
+    """One call of a model under the recorder, and the tensors that enter and leave it.
 
     After `record`, `output` is what the model returned, with meta tensors, and `losses` has the loss's names in it.
+
+    Args:
+        rewrites: Trace with only these, as an earlier graph was. By default with all.
     """
 
-    def __init__(self, model: nn.Module, compute_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, model: nn.Module, compute_dtype: torch.dtype | None, rewrites: tuple[str, ...] | None = None
+    ) -> None:
         self.model, self.compute_dtype = model, compute_dtype
+        self.rewrites = (*FUSED, *REWRITES) if rewrites is None else rewrites
+        if unknown := set(self.rewrites).difference(FUSED, REWRITES):
+            raise ExplorerError(
+                f"the plan was captured with the rewrite {min(unknown)!r:.60}, which this Explorer does not have. "
+                "Upgrade Explorer, or capture the model and solve again."
+            )
         self.builder = Builder(Provenance())
-        self.recorder = Recorder(self.builder, fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
+        fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self.recorder = Recorder(self.builder, fake_mode, _selected(REWRITES, self.rewrites))
         self.parameters = dict(model.named_parameters())
         self.buffers = dict(model.named_buffers())
         self.inputs: list[str] = []
@@ -106,7 +131,8 @@ class Trace:
         """With `loss_reads` the loss is left to the caller, who will compute it from those outputs."""
         named = dict(zip(positional_names(self.model, len(args)), args, strict=True))
         arguments, mode = call_text(named | kwargs), mode_of(self.model)
-        with _explained(), tracing(self.recorder) as stand_ins, torch.set_grad_enabled(training):
+        fused = _selected(FUSED, self.rewrites)
+        with _explained(), tracing(self.recorder, fused) as stand_ins, torch.set_grad_enabled(training):
             stand_ins.update(self.declare_state())
             fake_args = [map_tensors(self.declare_input, name, arg) for name, arg in named.items()]
             fake_kwargs = map_tensors(self.declare_input, "", kwargs)
@@ -126,7 +152,13 @@ class Trace:
         self.losses = [name for name, tensor in outputs.items() if tensor is loss]
         self.output = results_without({name for name in outputs if name not in kept} - {*self.losses}, output)
         reads = tuple(name for name in outputs if name in read or name in self.losses) if loss_fn else None
-        self.call = Call(dtype_name(self.compute_dtype) if self.compute_dtype else None, arguments, mode, reads)
+        self.call = Call(
+            compute_dtype=dtype_name(self.compute_dtype) if self.compute_dtype else None,
+            arguments=arguments,
+            mode=mode,
+            loss_reads=reads,
+            rewrites=self.rewrites,
+        )
 
     def _source(self, op: str, name: str, real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         (value,) = self.builder.add(op, {}, [(real.shape, dtype_name(dtype))], name)
@@ -178,7 +210,7 @@ class Trace:
         roots = {name: tensor for name, tensor in roots.items() if tensor.requires_grad}
         leaves = [name for name, fake in self.fakes.items() if fake.requires_grad and fake.is_leaf]
         if not roots or not leaves:
-            raise ExplorerError(
+            raise NoBackwardError(
                 "the result depends on no weight that trains, so there is no backward. "
                 "Unfreeze a parameter, or pass training=False."
             )

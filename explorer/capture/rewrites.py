@@ -2,40 +2,41 @@
 
 A rewrite runs on fake tensors with the recorder active. It gets the op's arguments by name, and may return
 `NotImplemented` to have the op recorded as it is. Ops that a GPU runs as one fused kernel stay whole.
+
+A graph records the names of its rewrites, and training traces the model again with just those. So what a name does
+never changes: to trace an op in a new way, add a rewrite under a new name, after the old one.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._mode_utils import no_dispatch
 
 from explorer.capture.known import evaluate
+from explorer.capture.recorder import Recorder, Rewrite
 from explorer.errors import ExplorerError
 from explorer.graph import ops
 from explorer.graph.dtypes import dtype_name
 
-if TYPE_CHECKING:
-    from explorer.capture.recorder import Recorder
-
 aten = torch.ops.aten
 Args = dict[str, Any]
-Rewrite = Callable[["Recorder", Any, Args], Any]
-REWRITES: dict[Any, Rewrite] = {}
+REWRITES: dict[str, dict[Any, Rewrite]] = {}  # by name, and then by the op that each replaces
 _NONE, _MEAN = 0, 1  # ATen's codes for a loss's reduction
 
 
-def rewrite(*targets: Any) -> Callable[[Rewrite], Rewrite]:
+def rewrite(name: str, *targets: Any) -> Callable[[Rewrite], Rewrite]:
     def register(function: Rewrite) -> Rewrite:
-        REWRITES.update(dict.fromkeys(targets, function))
+        REWRITES[name] = dict.fromkeys(targets, function)
         return function
 
     return register
 
 
 @rewrite(
+    "torch_decomposition",
     *(
         getattr(aten, name).default
         for name in """
@@ -45,9 +46,9 @@ def rewrite(*targets: Any) -> Callable[[Rewrite], Rewrite]:
     _prelu_kernel_backward stack dot vdot mv addmv addr pixel_shuffle pixel_unshuffle
     channel_shuffle nansum _euclidean_dist
 """.split()
-    )
+    ),
 )
-def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
+def torch_decomposition(recorder: Recorder, func: Any, a: Args) -> Any:
     # A decomposition may name its arguments differently from the schema.
     positional = [a[arg.name] for arg in func._schema.arguments if not arg.kwarg_only]
     keywords = {arg.name: a[arg.name] for arg in func._schema.arguments if arg.kwarg_only}
@@ -55,6 +56,7 @@ def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
 
 
 @rewrite(
+    "filled",
     aten.zeros.default,
     aten.ones.default,
     aten.empty.memory_format,
@@ -73,7 +75,7 @@ def torch_decomposition(recorder: "Recorder", func: Any, a: Args) -> Any:
     aten.fill.Scalar,
     aten._efficientzerotensor.default,
 )
-def filled(recorder: "Recorder", func: Any, a: Args) -> Any:
+def filled(recorder: Recorder, func: Any, a: Args) -> Any:
     """These read only the shape of their input, so they must not keep it alive."""
     with recorder.paused():
         result = func(**a)
@@ -81,16 +83,16 @@ def filled(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.hold(result, recorder.read(aten.full(result.shape, fill, dtype=result.dtype)))
 
 
-@rewrite(aten.copy.default, aten.fill.Tensor)
-def copy(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("copy", aten.copy.default, aten.fill.Tensor)
+def copy(recorder: Recorder, func: Any, a: Args) -> Any:
     source = a["src"] if "src" in a else a["value"]
     while source.ndim > a["self"].ndim:
         source = source.squeeze(0)
     return to_copy(recorder, func, {"self": source.expand(a["self"].shape), "dtype": a["self"].dtype})
 
 
-@rewrite(aten._to_copy.default)
-def to_copy(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("to_copy", aten._to_copy.default)
+def to_copy(recorder: Recorder, func: Any, a: Args) -> Any:
     x, dtype = a["self"], a["dtype"] or a["self"].dtype
     if dtype == x.dtype:
         return aten.clone(x, memory_format=a.get("memory_format"))
@@ -100,21 +102,25 @@ def to_copy(recorder: "Recorder", func: Any, a: Args) -> Any:
 
 
 @rewrite(
-    aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default
+    "split",
+    aten.split.Tensor,
+    aten.unsafe_split.Tensor,
+    aten.split_with_sizes.default,
+    aten.unsafe_split_with_sizes.default,
 )
-def split(recorder: "Recorder", func: Any, a: Args) -> Any:
+def split(recorder: Recorder, func: Any, a: Args) -> Any:
     with recorder.paused():
         sizes = [piece.shape[a["dim"]] for piece in func(**a)]
     return [aten.slice(a["self"], a["dim"], sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
 
-@rewrite(aten.unbind.int)
-def unbind(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("unbind", aten.unbind.int)
+def unbind(recorder: Recorder, func: Any, a: Args) -> Any:
     return [a["self"].select(a["dim"], i) for i in range(a["self"].shape[a["dim"]])]
 
 
-@rewrite(aten.cat.default)
-def cat(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("cat", aten.cat.default)
+def cat(recorder: Recorder, func: Any, a: Args) -> Any:
     """A key-value cache starts by appending to an empty tensor."""
     full = [tensor for tensor in a["tensors"] if tensor.numel()]
     if not full or len(full) == len(a["tensors"]):
@@ -132,8 +138,8 @@ def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | N
     return order if dense else None
 
 
-@rewrite(aten.as_strided.default, aten.as_strided_.default)
-def as_strided(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("as_strided", aten.as_strided.default, aten.as_strided_.default)
+def as_strided(recorder: Recorder, func: Any, a: Args) -> Any:
     """torch's own code uses it to see the same elements in another shape or order, which needs no strides."""
     x, size = a["self"], list(a["size"])
     before, after = _memory_order(x.shape, x.stride()), _memory_order(size, a["stride"])
@@ -150,8 +156,8 @@ def as_strided(recorder: "Recorder", func: Any, a: Args) -> Any:
     return x.permute(before).view([size[dim] for dim in after]).permute([after.index(d) for d in range(len(size))])
 
 
-@rewrite(aten.mean.default, aten.mean.dim)
-def mean(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("mean", aten.mean.default, aten.mean.dim)
+def mean(recorder: Recorder, func: Any, a: Args) -> Any:
     """A sum over the global count is right for uneven shards too. float16 would overflow in the sum."""
     x, dtype = a["self"], a["dtype"] or a["self"].dtype
     dims = a.get("dim") or list(range(x.ndim))
@@ -159,8 +165,8 @@ def mean(recorder: "Recorder", func: Any, a: Args) -> Any:
     return (total / math.prod(x.shape[dim] for dim in dims if x.ndim)).to(dtype)
 
 
-@rewrite(aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
-def matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("matmul", aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+def matmul(recorder: Recorder, func: Any, a: Args) -> Any:
     left, right = [arg for arg in a.values() if isinstance(arg, torch.Tensor)][-2:]
     with recorder.paused():
         result = func(**a)
@@ -176,8 +182,8 @@ def matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
     return aten.add(result, a["self"], alpha=a["beta"]) if a["beta"] else result
 
 
-@rewrite(aten._grouped_mm.default)
-def grouped_matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("grouped_matmul", aten._grouped_mm.default)
+def grouped_matmul(recorder: Recorder, func: Any, a: Args) -> Any:
     """A mixture of experts' matmul, in which `offsets` ends each expert's rows; or its weights' gradient."""
     left, right, offsets = a["self"], a["mat2"], a["offs"]
     if left.ndim != 2 or offsets is None or a["bias"] is not None:
@@ -186,8 +192,8 @@ def grouped_matmul(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.call(ops.GROUPED_MATMUL, {"a": left, "b": right, "offsets": offsets}, (shape, left.dtype))[0]
 
 
-@rewrite(aten.embedding.default)
-def embedding(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("embedding", aten.embedding.default)
+def embedding(recorder: Recorder, func: Any, a: Args) -> Any:
     if a["sparse"]:
         raise ExplorerError("an embedding has sparse=True, and sparse gradients can't be sharded. Pass sparse=False.")
     rows = a["weight"].shape[0]
@@ -199,8 +205,8 @@ def embedding(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.call(ops.EMBEDDING, {"weight": a["weight"], "indices": a["indices"]}, output)[0]
 
 
-@rewrite(aten.embedding_dense_backward.default)
-def embedding_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("embedding_backward", aten.embedding_dense_backward.default)
+def embedding_backward(recorder: Recorder, func: Any, a: Args) -> Any:
     if a["scale_grad_by_freq"]:
         return NotImplemented
     grad = a["grad_output"]
@@ -208,8 +214,8 @@ def embedding_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.call(ops.EMBEDDING_BACKWARD, args, ([a["num_weights"], grad.shape[-1]], grad.dtype))[0]
 
 
-@rewrite(aten.convolution_backward.default)
-def convolution_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("convolution_backward", aten.convolution_backward.default)
+def convolution_backward(recorder: Recorder, func: Any, a: Args) -> Any:
     """The bias's gradient is a plain sum, and shards unlike the other two."""
     if not a["output_mask"][2]:
         return NotImplemented
@@ -226,8 +232,8 @@ def _row_weights(a: Args) -> torch.Tensor:
     return a["weight"][a["target"] * counts] * counts
 
 
-@rewrite(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-def nll_loss(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("nll_loss", aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(recorder: Recorder, func: Any, a: Args) -> Any:
     """The sum and the count are apart, so ranks may hold different numbers of ignored labels."""
     x, weights = a["self"], _row_weights(a)
     args = {"x": x, "index": a["target"], "dim": min(1, x.ndim - 1), "ignore_index": a["ignore_index"]}
@@ -238,8 +244,8 @@ def nll_loss(recorder: "Recorder", func: Any, a: Args) -> Any:
     return losses.to(x.dtype), total
 
 
-@rewrite(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-def nll_loss_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("nll_loss_backward", aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(recorder: Recorder, func: Any, a: Args) -> Any:
     x = a["self"]
     grad = a["grad_output"] / a["total_weight"] if a["reduction"] == _MEAN else a["grad_output"]
     rows = (-grad * _row_weights(a)).to(x.dtype)
@@ -247,8 +253,8 @@ def nll_loss_backward(recorder: "Recorder", func: Any, a: Args) -> Any:
     return recorder.call(ops.PICK_BACKWARD, args, (x.shape, x.dtype))[0]
 
 
-@rewrite(aten.index_put.default)
-def masked_assignment(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("masked_assignment", aten.index_put.default)
+def masked_assignment(recorder: Recorder, func: Any, a: Args) -> Any:
     """`x[mask] = number` keeps its shape whatever the mask holds."""
     x, masks = a["self"], [index for index in a["indices"] if index is not None]
     if len(masks) != 1 or masks[0].dtype != torch.bool or a["values"].numel() != 1 or a["accumulate"]:
@@ -258,6 +264,6 @@ def masked_assignment(recorder: "Recorder", func: Any, a: Args) -> Any:
     return torch.where(mask, a["values"].reshape(()).to(x.dtype), x)
 
 
-@rewrite(aten._assert_async.default, aten._assert_async.msg, aten._assert_tensor_metadata.default)
-def assertion(recorder: "Recorder", func: Any, a: Args) -> Any:
+@rewrite("assertion", aten._assert_async.default, aten._assert_async.msg, aten._assert_tensor_metadata.default)
+def assertion(recorder: Recorder, func: Any, a: Args) -> Any:
     return None

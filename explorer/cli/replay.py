@@ -78,14 +78,14 @@ def _replay(args: argparse.Namespace) -> int:
 
 def _prepare(args: argparse.Namespace, writes: bool) -> "Plan":
     """All that can fail before the cluster's time is spent."""
-    from explorer.plan.files.plan_file import load
+    from explorer.plan.files.plan_file import load_plan
 
     for module in args.modules:
         try:
             importlib.import_module(module)
         except ImportError as error:
             raise ExplorerError(f"can't import {module!r}: {error}. Put its folder on PYTHONPATH.") from error
-    plan = load(args.plan)
+    plan = load_plan(args.plan)
     outputs = [as_path(name).resolve() for name in (args.result, args.report) if writes and name is not None]
     if len({as_path(args.plan).resolve(), *outputs}) <= len(outputs):
         raise ExplorerError("the plan, --result and --report must be different files. Give each its own.")

@@ -11,63 +11,105 @@ from explorer.fsdp2.structure import Model
 from explorer.fsdp2.units import Habits, Unit
 from explorer.graph import Node, ops
 from explorer.graph.module_tree import enclosing
-from explorer.plan.candidate import Found
+from explorer.notes import Note
+from explorer.plan.candidate import Candidate
 from explorer.plan.pins import Pin
-from explorer.program.lowering import Decisions, lower
+from explorer.program.decisions import Decisions
+from explorer.program.draft import Draft
+from explorer.program.instructions import Compute
+from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer
 from explorer.program.simulator import simulate
 from explorer.program.windows import Window, windows_of
 from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.strategy import Strategy
 
-MIXING = "The batch can't stay split"
 _MATMULS = (ops.MATMUL, "aten.convolution.default")
 
 
-def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ...]]) -> Found:
-    model, graph, tree = layout.model, pricer.graph, layout.model.tree
-    spans = {path: tree.span(tree.modules[path].calls[0]) for path in layout.units}
-    runs = [(tree.span(call), how) for path, how in layout.checkpoints.items() for call in tree.modules[path].calls]
-    edges = (edge for span in [*spans.values(), *(span for span, _ in runs)] for edge in (span.start, span.stop))
-    cuts = sorted({0, len(tree.forward), *edges})
+def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ...]]) -> Candidate:
+    """Lower the recipe's strategies, rewrite the draft to FSDP2's or DDP's schedule, and simulate that."""
+    cuts = _cuts(layout)
     segment_at = {cut: index for index, cut in enumerate(cuts)}
-    windows, kept = _windows(model, tuple(cuts))
-
-    recomputed: set[int] = set()
-    cached: dict[int, list[int]] = {}
-    inside: set[tuple[int, int]] = set()
-    for span, selective in runs:
-        nodes, segment = tree.forward[span.start : span.stop], segment_at[span.start]
-        saved = [node.id for node in _selected(nodes)] if selective else []
-        if saved and any(value.id in model.learned for node in nodes for value in node.outputs):
-            cached[segment] = saved
-        recomputed.update({node.id for node in nodes}.difference(saved))
-        inside.update((value.id, segment + 1) for node in nodes for value in node.outputs)
-    # Autograd keeps the converted tensor that an op read. A checkpoint keeps only those that it was given.
-    kept = kept - inside
-
+    windows, read = _windows(layout.model, cuts)
+    recomputed, saved, inside = _checkpointed(layout, segment_at)
     strategies = strategies_of(layout, pricer.cluster, pins)
-    draft = lower(windows, Decisions(strategies, recomputed, kept), pricer)
-    units = {"": Unit(0, max(len(cuts) - 2, 0), False, False)}
+    # Autograd keeps the converted tensor that an op read. A checkpoint keeps only those that it was given.
+    decisions = Decisions(strategies, recomputed, read - inside)
+    draft, units = lower(windows, decisions, pricer), _units(layout, segment_at, pricer.mesh)
+    habits = Habits(
+        data_axes=layout.data_axes,
+        tensor_axis=layout.tensor_axis,
+        is_ddp=layout.is_ddp,
+        cached=saved,
+        detours=_detours(layout, strategies, pricer.mesh),
+        lingering=_lingering(layout, strategies),
+    )
+    program = stock_program(draft, windows, units, habits)
+    expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
+    return Candidate(
+        windows=windows,
+        decisions=_as_run(decisions, draft, units),
+        program=program,
+        simulation=simulate(program, pricer.settings.grad_accum),
+        recipe=layout.recipe if expressible else None,
+        notes=(*layout.notes, *_mixing_notes(layout)),
+    )
+
+
+def _cuts(layout: StockLayout) -> tuple[int, ...]:
+    """The positions in the forward at which a unit or a checkpoint starts or ends."""
+    tree = layout.model.tree
+    spans = [tree.span(call) for path in (*layout.units, *layout.checkpoints) for call in tree.modules[path].calls]
+    return tuple(sorted({0, len(tree.forward), *(edge for span in spans for edge in (span.start, span.stop))}))
+
+
+def _checkpointed(
+    layout: StockLayout, segment_at: Mapping[int, int]
+) -> tuple[set[int], dict[int, list[int]], set[tuple[int, int]]]:
+    """The nodes that run again; by segment, those that a selective checkpoint saves; and each value that is made
+    inside a checkpoint, with its window."""
+    model, tree = layout.model, layout.model.tree
+    recomputed: set[int] = set()
+    saved: dict[int, list[int]] = {}
+    inside: set[tuple[int, int]] = set()
+    for path, selective in layout.checkpoints.items():
+        for span in map(tree.span, tree.modules[path].calls):
+            nodes, segment = tree.forward[span.start : span.stop], segment_at[span.start]
+            selected = [node.id for node in _selected(nodes)] if selective else []
+            if selected and any(value.id in model.learned for node in nodes for value in node.outputs):
+                saved[segment] = selected
+            recomputed.update({node.id for node in nodes}.difference(selected))
+            inside.update((value.id, segment + 1) for node in nodes for value in node.outputs)
+    return recomputed, saved, inside
+
+
+def _units(layout: StockLayout, segment_at: Mapping[int, int], mesh: Mesh) -> list[Unit]:
+    """The root, and then the others in the order in which they are entered."""
+    model, graph, tree = layout.model, layout.model.graph, layout.model.tree
+    spans = {path: tree.span(tree.modules[path].calls[0]) for path in layout.units}
+    units = {"": Unit(first=0, last=max(len(segment_at) - 2, 0), reshards=False, has_input_gradient=False)}
     for path in sorted(layout.units, key=lambda path: (spans[path].start, -spans[path].stop, path)):
         if span := spans[path]:
             start = tree.modules[path].calls[0].start
-            inputs = (value for node in tree.nodes(path) for value in node.inputs if value.id < start)
-            learns = any(v.id in model.learned and graph.producer[v.id].op != "parameter" for v in inputs)
-            units[path] = Unit(segment_at[span.start], segment_at[span.stop] - 1, path in layout.resharded, learns)
+            inputs = (value.id for node in tree.nodes(path) for value in node.inputs if value.id < start)
+            units[path] = Unit(
+                first=segment_at[span.start],
+                last=segment_at[span.stop] - 1,
+                reshards=path in layout.resharded,
+                has_input_gradient=any(v in model.learned and graph.producer[v].op != "parameter" for v in inputs),
+            )
     for name, parameter in graph.parameters.items():
         node = graph.nodes[parameter.node]
-        units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, pricer.mesh)))
-    detours = _detours(layout, strategies, pricer.mesh)
-    habits = Habits(
-        layout.data_axes, layout.tensor_axis, layout.is_ddp, cached, detours, _lingering(layout, strategies)
-    )
-    program = stock_program(draft, windows, list(units.values()), habits)
-    expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
-    simulation = simulate(program, pricer.settings.grad_accum)
-    return Found(
-        program, simulation, None, layout.recipe if expressible else None, (*layout.notes, *_mixing_notes(layout))
-    )
+        units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, mesh)))
+    return list(units.values())
+
+
+def _as_run(decisions: Decisions, draft: Draft, units: list[Unit]) -> Decisions:
+    """What the schedule made of them: a unit that reshards keeps no weight, and not all of a checkpoint runs again."""
+    resharded = {node.outputs[0].id for unit in units if unit.reshards for node, _ in unit.weights}
+    recomputed = {item.node for item in draft.backward if type(item) is Compute and item.recomputed}
+    return Decisions(decisions.strategies, recomputed, {pair for pair in decisions.kept if pair[0] not in resharded})
 
 
 @cached()
@@ -109,11 +151,12 @@ def _selected(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.op in _MATMULS][::2] + [node for node in nodes if node.op == ops.ATTENTION]
 
 
-def _mixing_notes(layout: StockLayout) -> list[str]:
+def _mixing_notes(layout: StockLayout) -> list[Note]:
     if not layout.batch_axes or (node := next(iter(layout.model.mixed.values()), None)) is None:
         return []
     where = f"{ops.short_name(node.op)} at {node.source}"
-    return [
-        f"{MIXING} through {where}, so its gathers are priced. Stock PyTorch would "
+    text = (
+        f"The batch can't stay split through {where}, so its gathers are priced. Stock PyTorch would "
         "run that on each rank's own samples: cheaper, and the same result only if samples do not affect each other."
-    ]
+    )
+    return [Note(text, "batch_mixed")]

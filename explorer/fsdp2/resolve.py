@@ -10,12 +10,14 @@ from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Graph
 from explorer.graph.module_tree import Tree, enclosing
 from explorer.hardware import Cluster
+from explorer.notes import Note
 from explorer.plan.recipe import Recipe
 from explorer.program.pricing import StepSettings
 
-UNCHECKED = (
+_UNCHECKED = Note(
     "The graph came from a file, so the model's code was not tried on local shards, and may not suit this tensor "
-    "parallelism. Capture the model again to have that checked."
+    "parallelism. Capture the model again to have that checked.",
+    "tensor_parallel_unchecked",
 )
 
 
@@ -41,7 +43,7 @@ class StockLayout:
     resharded: set[str]
     checkpoints: dict[str, bool]
     is_ddp: bool
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     @property
     def data_axes(self) -> tuple[int, ...]:
@@ -68,7 +70,7 @@ def resolve(
         raise ExplorerError(f"the Recipe has no use for the axis {idle[0]!r}. Add it to replicate or to shard.")
 
     styles: dict[str, str] = {}
-    notes: list[str] = []
+    notes: list[Note] = []
     ranks = mesh[tensor[0]] if tensor else 1
     if recipe.tensor_parallel is not None:
         given = {
@@ -79,7 +81,7 @@ def resolve(
         styles, notes = megatron(model, ranks, Extent())
 
     if styles and graph.rerun is None:
-        notes = [*notes, UNCHECKED]
+        notes = [*notes, _UNCHECKED]
 
     is_ddp = not (styles or recipe.units or any(mesh[axis] > 1 for axis in shard) or compute_dtype_of(graph))
     is_ddp &= {settings.reduce_dtype} <= {None, *(parameter.dtype for parameter in graph.parameters.values())}
@@ -98,7 +100,8 @@ def resolve(
             batch_axes.append(axis)
             samples //= mesh[axis]
         elif mesh[axis] > 1:
-            notes = [*notes, f"The batch is too small to split over {names[axis]!r}, whose ranks repeat the same work."]
+            text = f"The batch is too small to split over {names[axis]!r}, whose ranks repeat the same work."
+            notes = [*notes, Note(text, "batch_too_small")]
 
     explicit = replace(
         recipe,

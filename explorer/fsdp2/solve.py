@@ -13,7 +13,7 @@ from explorer.fsdp2.search import Priced, StockSearch
 from explorer.fsdp2.structure import model_of
 from explorer.graph import Graph
 from explorer.hardware import Cluster
-from explorer.plan.candidate import Found, OutOfTime
+from explorer.plan.candidate import Candidate, OutOfTime
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
@@ -25,7 +25,7 @@ def _without_budget(cluster: Cluster, settings: StepSettings, request: Request) 
 
 
 @cached(keep=24, key=_without_budget)
-def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Found:
+def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Candidate:
     """The request's recipe as stock PyTorch runs it, whatever the budget."""
     assert request.recipe is not None
     layout = resolve(graph, cluster, settings, request.recipe, request.recompute)
@@ -43,18 +43,16 @@ def _known_figures(graph: Graph, problem: Hashable) -> dict[Recipe, Priced | Non
     return {}
 
 
-def best_stock(
-    graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
-) -> tuple[Request, Found]:
+def best_stock(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float) -> Candidate:
     """The fastest recipe that fits, or else the smallest. Given a recipe, only its checkpoints are chosen."""
     given = Recipe.named(request.recipe, cluster) if isinstance(request.recipe, str) else request.recipe
     pinned_nodes(request.pins, graph, cluster)  # their errors are the user's, not a candidate's
 
-    def found_for(recipe: Recipe) -> Found:
+    def found_for(recipe: Recipe) -> Candidate:
         return priced_recipe(graph, cluster, settings, replace(request, recipe=recipe, recompute="none"))
 
     if given and (given.checkpoint or given.selective_checkpoint):
-        return request, found_for(given)
+        return found_for(given)
     figures = _known_figures(graph, (cluster, settings, repr(request.pins), bool(given)))
 
     def price(recipe: Recipe) -> Priced | None:
@@ -81,4 +79,4 @@ def best_stock(
             "Drop them and describe the layout as a Recipe, or leave out target."
         )
     gap = None if given else 1 - search.least_time / search.best.time if search.best.time else 0.0
-    return request, replace(found_for(search.best.recipe), gap=gap)
+    return replace(found_for(search.best.recipe), gap=gap)

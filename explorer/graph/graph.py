@@ -1,12 +1,13 @@
 """The joint forward and backward graph. It has no mutation: each value is written once."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from explorer.graph.dtypes import itemsize
-from explorer.graph.modules import Module, Rerun
+from explorer.graph.modules import Module, Resize
 from explorer.graph.ops import SINKS, SOURCES, VIEWS
 
 
@@ -61,7 +62,7 @@ class Node:
     module: str
     source: str
     origin: int | None = None
-    _form: tuple[Any, ...] | None = field(default=None, init=False, repr=False, metadata={"saved": False})
+    _form: tuple[Any, ...] | None = field(default=None, init=False, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -119,12 +120,19 @@ class Call:
 
     `arguments` has the text of each argument that is not a tensor. `mode` is a digest of which modules were in eval
     mode, and of autocast. `loss_reads` has the outputs that a `loss_fn` read, or None if there was none.
+    `rewrites` names the capture's rewrites, so that one which a later release adds does not change that trace.
     """
 
     compute_dtype: str | None = None
     arguments: dict[str, str] = field(default_factory=dict)
     mode: str = ""
     loss_reads: tuple[str, ...] | None = None
+    rewrites: tuple[str, ...] | None = None
+
+
+class Rerun(Protocol):
+    def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> "Graph":
+        """The forward, traced again with these changes. A skipped module returns what the other one did."""
 
 
 @dataclass(eq=False, repr=False)
@@ -144,9 +152,9 @@ class Graph:
     constants: dict[int, bytes]
     call: Call = field(default_factory=Call)
     modules: dict[str, Module] = field(default_factory=dict)
-    rerun: Rerun | None = field(default=None, metadata={"saved": False})
-    tensors: dict[int, Any] = field(default_factory=dict, metadata={"saved": False})
-    derived: dict[Any, Any] = field(default_factory=dict, metadata={"saved": False})
+    rerun: Rerun | None = None
+    tensors: dict[int, Any] = field(default_factory=dict)
+    derived: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"derived": {}, "rerun": None}

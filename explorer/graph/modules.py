@@ -1,11 +1,7 @@
 """What the graph remembers of the model's modules. Stock PyTorch shards, splits and checkpoints by module."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
-
-if TYPE_CHECKING:
-    from explorer.graph.graph import Graph
+from typing import Literal, NamedTuple
 
 
 class ModuleCall(NamedTuple):
@@ -49,8 +45,3 @@ class Resize(NamedTuple):
     dim: int
     ranks: int
     longer: bool
-
-
-class Rerun(Protocol):
-    def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> "Graph":
-        """The forward, traced again with these changes. A skipped module returns what the other one did."""

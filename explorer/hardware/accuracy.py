@@ -8,6 +8,7 @@ from explorer.hardware.compute import kernel_time
 from explorer.hardware.constants import FITTED
 from explorer.hardware.host import host_wait, whole_work
 from explorer.hardware.work import Work
+from explorer.notes import Note
 
 _NOTABLE = 0.05  # of the compute
 _HOST_BOUND = 0.2
@@ -23,12 +24,12 @@ def typical_step_error(cluster: Cluster) -> float:
     return FITTED["step_error"]["median" if checked else "p90"]
 
 
-def extrapolations(graph: Graph, cluster: Cluster) -> list[str]:
+def extrapolations(graph: Graph, cluster: Cluster) -> list[Note]:
     """A sentence for each thing in this prediction that was not measured."""
     return [*_about_kernels(graph, cluster), *_about_links(cluster)]
 
 
-def _about_kernels(graph: Graph, cluster: Cluster) -> list[str]:
+def _about_kernels(graph: Graph, cluster: Cluster) -> list[Note]:
     gpu, notes = cluster.gpu, []
     times: dict[str, float] = defaultdict(float)
     ragged = 0.0
@@ -44,23 +45,35 @@ def _about_kernels(graph: Graph, cluster: Cluster) -> list[str]:
     unmeasured = [" in ".join(key.rsplit(" ", 1)) for key, t in times.items() if key not in known and t > notable]
     if not any(what == "steps" or what.startswith("matmul") for what in known):
         notes.append(
-            f"No measurement of the {gpu.name} is behind this prediction: it is extrapolated from its peak rates and "
-            "from other GPUs. Run `python -m explorer calibrate` on one."
+            Note(
+                f"No measurement of the {gpu.name} is behind this prediction: it is extrapolated from its peak rates "
+                "and from other GPUs. Run `python -m explorer calibrate` on one.",
+                "gpu_unmeasured",
+            )
         )
     elif unmeasured:
         notes.append(
-            f"Extrapolated, with no measurement on the {gpu.name} behind it: {', '.join(unmeasured)}. "
-            "`python -m explorer calibrate` measures the common ops."
+            Note(
+                f"Extrapolated, with no measurement on the {gpu.name} behind it: {', '.join(unmeasured)}. "
+                "`python -m explorer calibrate` measures the common ops.",
+                "kernels_extrapolated",
+            )
         )
     if ragged > notable and not gpu.synchronous:
         notes.append(
-            f"Some large matmuls have a width that is not a multiple of {_ALIGNMENT}, such as an odd vocabulary. No "
-            "such shape was measured, and they may run much slower than predicted. Pad that dim."
+            Note(
+                f"Some large matmuls have a width that is not a multiple of {_ALIGNMENT}, such as an odd vocabulary. "
+                "No such shape was measured, and they may run much slower than predicted. Pad that dim.",
+                "unaligned_matmul",
+            )
         )
     if "calibration" not in known and host_wait(graph, gpu, cluster.n_gpus, False).share > _HOST_BOUND:
         notes.append(
-            "The kernels are so small that the host's launch rate limits an eager step. That rate is assumed: "
-            f"{gpu.kernels.host * 1e6:g} µs an op."
+            Note(
+                "The kernels are so small that the host's launch rate limits an eager step. That rate is assumed: "
+                f"{gpu.kernels.host * 1e6:g} µs an op.",
+                "host_bound",
+            )
         )
     return notes
 
@@ -69,21 +82,32 @@ def _family(work: Work) -> str:
     return work.kind if work.kind != "matmul" or work.op == "matmul" else work.op
 
 
-def _about_links(cluster: Cluster) -> list[str]:
+def _about_links(cluster: Cluster) -> list[Note]:
     gpu, notes = cluster.gpu, []
     if cluster.network_is_assumed:
         rate = cluster.node_network * 8e-9
-        notes.append(f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.")
+        notes.append(
+            Note(
+                f"The network is assumed to be {rate:g} Gb/s per node. Pass Cluster(..., network=) to set yours.",
+                "network_assumed",
+            )
+        )
     measured = {"link", "steps"} & set(gpu.measured) and cluster.link in (None, gpu.link)
     if min(cluster.n_gpus, cluster.gpus_per_node) > 1 and not measured:
         notes.append(
-            f"Collectives inside a node are extrapolated to a link of {(cluster.link or gpu.link) / 1e9:.3g} GB/s, "
-            "with no measurement behind it. Pass Cluster(..., nccl_tests=) to use yours."
+            Note(
+                f"Collectives inside a node are extrapolated to a link of {(cluster.link or gpu.link) / 1e9:.3g} GB/s, "
+                "with no measurement behind it. Pass Cluster(..., nccl_tests=) to use yours.",
+                "link_extrapolated",
+            )
         )
     most = max([FITTED["step_error"]["most_gpus"], *(timings.span.ranks for timings in gpu.timings)])
     if cluster.n_gpus > most:
         notes.append(
-            f"The largest measurement behind this prediction has {most:,} GPUs, so {cluster.n_gpus:,} is extrapolated. "
-            "Congestion and stragglers, which grow with scale, are not priced."
+            Note(
+                f"The largest measurement behind this prediction has {most:,} GPUs, so {cluster.n_gpus:,} is "
+                "extrapolated. Congestion and stragglers, which grow with scale, are not priced.",
+                "scale_extrapolated",
+            )
         )
     return notes

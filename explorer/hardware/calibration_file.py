@@ -2,18 +2,20 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.files import write_atomically
+from explorer.formats import Format
 from explorer.hardware.gpu import precision
-from explorer.hardware.network import COLLECTIVES
 from explorer.hardware.text import read_text
+from explorer.schema import FLAG, TEXT, Schema, choice, nullable, number, record, sequence
 from explorer.units import format_bytes, format_time
 
-FORMAT, VERSION = "explorer-calibration", 1
+_AGAIN = "Write it again with `python -m explorer calibrate`."
+FORMAT = Format(name="explorer-calibration", damaged=f"{{path}} is damaged: {{cause}}. {_AGAIN}")
 
 
 @dataclass(frozen=True)
@@ -70,79 +72,82 @@ class Calibration:
         return "\n".join([f"Measured on {self.device}:", *(f"  {key:{width}}  {text}" for key, text in lines.items())])
 
 
+def _whole(low: int, high: float = 1e18) -> Schema:
+    """Some tools write 8 as 8.0."""
+    return Schema(int, lambda data: int(number(low, high).decode(data)))
+
+
+_SECONDS = number(1e-12, 1e4)
+_KERNEL = record(
+    KernelTime,
+    ignore_unknown=True,
+    kind=choice("matmul", "attention", "convolution", "stream"),
+    flops=number(0, 1e18),
+    nbytes=number(1, 1e18),
+    dtype=choice("float16", "bfloat16", "float32", "float64"),
+    op=TEXT,
+    dims=sequence(_whole(1, 2**31)),
+    tf32=FLAG,
+    seconds=_SECONDS,
+)
+_COLLECTIVE = record(
+    CollectiveTime,
+    ignore_unknown=True,
+    kind=choice("all_gather", "reduce_scatter", "all_reduce", "all_to_all"),
+    ranks=_whole(2, 2**20),
+    nodes=_whole(1, 2**20),
+    nbytes=_whole(1),
+    seconds=_SECONDS,
+)
+# People annotate these files, and a measurement that is not understood does no harm.
+CALIBRATION = record(
+    Calibration,
+    ignore_unknown=True,
+    device=TEXT,
+    torch=TEXT,
+    memory=_whole(1),
+    sms=_whole(1, 2**20),
+    host=number(1e-12, 1),
+    compute_slowdown=nullable(number(0, 0.99)),
+    kernels=sequence(_KERNEL),
+    collectives=sequence(_COLLECTIVE),
+)
+
+
 def write_calibration(calibration: Calibration, path: str | os.PathLike[str]) -> Path:
-    def line(value: Any) -> str:
-        if isinstance(value, tuple) and value:
+    """With a line for each measurement, so that people can read it."""
+
+    def lines(value: Any) -> str:
+        if isinstance(value, list) and value:
             return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
         return json.dumps(value)
 
-    fields = {"format": FORMAT, "version": VERSION} | asdict(calibration)
-    return write_atomically(path, "{\n" + ",\n".join(f' "{key}": {line(v)}' for key, v in fields.items()) + "\n}\n")
+    fields = FORMAT.header() | CALIBRATION.encode(calibration)
+    return write_atomically(path, "{\n" + ",\n".join(f' "{key}": {lines(v)}' for key, v in fields.items()) + "\n}\n")
 
 
 def read_calibration(path: str | os.PathLike[str]) -> Calibration:
-    again = "Write it again with `python -m explorer calibrate`."
     try:
-        data = json.loads(read_text(path, "a calibration"))
+        document = json.loads(read_text(path, "a calibration"))
     except (ValueError, RecursionError) as error:
         hint = "If it is the output of nccl-tests, pass it as nccl_tests=."
-        raise ExplorerError(f"{path} is not a calibration: it is not whole JSON ({error}). {again} {hint}") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ExplorerError(f"{path} is not a calibration. {again}")
-    if data.get("version") != VERSION:
-        raise ExplorerError(
-            f"{path} is a calibration of version {data.get('version')!r:.20}, and this Explorer reads version "
-            f"{VERSION}. Upgrade Explorer, or calibrate again with this one."
-        )
-    try:
-        return _calibration(data)
-    except KeyError as error:
-        raise ExplorerError(f"{path} is damaged: it has no {error}. {again}") from None
-    except (ValueError, TypeError) as error:
-        raise ExplorerError(f"{path} is damaged: {error}. {again}") from None
+        raise ExplorerError(f"{path} is not a calibration: it is not whole JSON ({error}). {_AGAIN} {hint}") from None
+    if not FORMAT.matches(document):
+        raise ExplorerError(f"{path} is not a calibration. {_AGAIN}")
+    with FORMAT.reading(document, path) as current:
+        _check(calibration := CALIBRATION.decode(current))
+    return calibration
 
 
-def _number(row: dict[str, Any], key: str, low: float = 1e-12, high: float = 1e18) -> Any:
-    if type(row[key]) not in (int, float) or not low <= row[key] <= high:
-        raise ValueError(f"{key} is {row[key]!r:.20}")
-    return row[key]
-
-
-def _choice(row: dict[str, Any], key: str, choices: tuple[Any, ...]) -> Any:
-    if row[key] not in choices:
-        raise ValueError(f"{key} is {row[key]!r:.20}")
-    return row[key]
-
-
-def _kernel(row: dict[str, Any]) -> KernelTime:
-    kind = _choice(row, "kind", ("matmul", "attention", "convolution", "stream"))
-    dims = tuple(int(_number({"dims": size}, "dims", 1, 2**31)) for size in row["dims"])
-    if len(dims) != {"matmul": 4, "attention": 2}.get(kind, 0):
-        raise ValueError(f"a {kind} has {len(dims)} dims")
-    dtype = _choice(row, "dtype", ("float16", "bfloat16", "float32", "float64"))
-    work = _number(row, "flops", kind != "stream"), _number(row, "nbytes", 1)
-    return KernelTime(kind, *work, dtype, str(row["op"]), dims, bool(row["tf32"]), _number(row, "seconds", high=1e4))
-
-
-def _collective(row: dict[str, Any]) -> CollectiveTime:
-    ranks = int(_number(row, "ranks", 2, 2**20))
-    sizes = ranks, int(_number(row, "nodes", 1, ranks)), int(_number(row, "nbytes", 1))
-    return CollectiveTime(_choice(row, "kind", COLLECTIVES), *sizes, _number(row, "seconds", high=1e4))
-
-
-def _calibration(data: dict[str, Any]) -> Calibration:
-    kernels = tuple(map(_kernel, data["kernels"]))
-    if not any(row.op == "stream" for row in kernels):
+def _check(calibration: Calibration) -> None:
+    for row in calibration.kernels:
+        if len(row.dims) != {"matmul": 4, "attention": 2}.get(row.kind, 0):
+            raise ValueError(f"a {row.kind} has {len(row.dims)} dims")
+        if row.kind != "stream" and row.flops < 1:
+            raise ValueError(f"a {row.kind} has no flops")
+    if any(row.nodes > row.ranks for row in calibration.collectives):
+        raise ValueError("a collective has more nodes than ranks")
+    if not any(row.op == "stream" for row in calibration.kernels):
         raise ValueError("it has no time for a plain pass over memory")
-    if not any((row.kind, row.dtype, row.tf32) == ("matmul", "float32", False) for row in kernels):
+    if not any((row.kind, row.dtype, row.tf32) == ("matmul", "float32", False) for row in calibration.kernels):
         raise ValueError("it has no float32 matmul")
-    return Calibration(
-        str(data["device"]),
-        str(data["torch"]),
-        int(_number(data, "memory", 1)),
-        int(_number(data, "sms", 1, 2**20)),
-        _number(data, "host", high=1),
-        None if data["compute_slowdown"] is None else _number(data, "compute_slowdown", 0, 0.99),
-        kernels,
-        tuple(map(_collective, data["collectives"])),
-    )

@@ -1,35 +1,41 @@
-"""What a search or a recipe comes to."""
+"""A program that a search or a recipe came up with, before one is chosen and becomes a plan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from explorer.notes import Note
 from explorer.plan.recipe import Recipe
+from explorer.program.decisions import Decisions
 from explorer.program.instructions import Program
 from explorer.program.simulator import Simulation
+from explorer.program.windows import Window
 
 
 class OutOfTime(Exception):
-    """The time ran out before there was any plan."""
+    """The time ran out before there was any candidate."""
 
 
-@dataclass(frozen=True)
-class Found:
-    """`gap` is the solver's proven relative gap, or None for a recipe."""
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A simulated program, with the decisions that it was lowered from. The last three fields are as in `Plan`."""
 
+    windows: Sequence[Window]
+    decisions: Decisions
     program: Program
     simulation: Simulation
     gap: float | None = None
     recipe: Recipe | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     @cached_property
     def peak(self) -> int:
         return sum(self.simulation.peak.values())
 
-    def gap_of(self, other: "Found") -> float:
-        """The gap of another plan against this one's bound."""
-        return max(1 - self.time * (1 - (self.gap or 0.0)) / other.time, 0.0) if other.time else 0.0
-
     @property
     def time(self) -> float:
         return self.simulation.step_time
+
+    def gap_of(self, other: "Candidate") -> float:
+        """The gap of another candidate against this one's bound."""
+        return max(1 - self.time * (1 - (self.gap or 0.0)) / other.time, 0.0) if other.time else 0.0

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer import deferred
 from explorer.hardware import Cluster
 from explorer.plan.plan import Plan
 from explorer.plan.summary import rates
@@ -102,14 +103,10 @@ class ClusterComparison:
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""
-        from explorer.views.offers import offers_page
-
-        return offers_page(self).write(path)
+        return deferred.offers_page(self).write(path)
 
     def _repr_html_(self) -> str:
-        from explorer.views.offers import offers_page
-
-        return offers_page(self).notebook_html()
+        return deferred.offers_page(self).notebook_html()
 
     def __repr__(self) -> str:
         reasons = [f"{offer.name}: {offer.reason}" for offer in self.offers if offer.reason]

@@ -1,15 +1,21 @@
 """A solved plan: its program, and what is predicted of it."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer import deferred
 from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
+from explorer.hardware.accuracy import typical_step_error
+from explorer.notes import Note
+from explorer.plan.baseline import Baseline
 from explorer.plan.recipe import Recipe
 from explorer.program.blocking import without_overlap
+from explorer.program.decisions import FoldedDecisions
 from explorer.program.instructions import Convert, Program
 from explorer.program.pricing import StepSettings
 from explorer.program.simulator import Event, Simulation, simulate
@@ -17,9 +23,6 @@ from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from explorer.plan.summary.diff import Diff
-    from explorer.solver.explain import Explanation
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,14 @@ class Request:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """Every figure is a prediction for one GPU and one optimizer step, in seconds or bytes.
+    """A way to run a graph on a cluster. Each figure is a prediction for one GPU and one step, in seconds or bytes.
 
     Attributes:
         exposed_comm_time: The time for which the GPU only waits for communication.
-        gap: The solver's proven relative gap, or None for a recipe.
-        notes: What was assumed, or may surprise.
+        gap: The share of the step that the search could not rule out saving. None for a given recipe.
+        notes: What was assumed, or may surprise. Each is a string with a `code`.
         recipe: For a plan that stock PyTorch can run, its recipe, with every default worked out for this graph.
+        decisions: Each node's strategy, and what is recomputed or kept, folded by block.
     """
 
     graph: Graph
@@ -54,8 +58,28 @@ class Plan:
     exposed_comm_time: float
     peak_memory: int
     gap: float | None
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     recipe: Recipe | None = None
+    decisions: FoldedDecisions = ()
+    # Not an argument, so that a changed copy of a plan is compared anew.
+    known_baselines: tuple[Baseline, ...] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notes", tuple(note if isinstance(note, Note) else Note(note) for note in self.notes))
+
+    @property
+    def baselines(self) -> tuple[Baseline, ...]:
+        """The named recipes on the same cluster, and for `target="fsdp2"` the search that is not held to those.
+
+        They are priced on first use, and saved with the plan. Where that would need a missing solver, there are none.
+        """
+        self._compare_with_baselines()
+        return self.known_baselines or ()
+
+    def _compare_with_baselines(self) -> None:
+        if self.known_baselines is None:
+            with suppress(ImportError):
+                object.__setattr__(self, "known_baselines", deferred.baselines_of(self))
 
     @property
     def compute_time(self) -> float:
@@ -95,8 +119,6 @@ class Plan:
     @property
     def typical_error(self) -> float:
         """The relative error that predicted step times like this one have had against published runs."""
-        from explorer.hardware.accuracy import typical_step_error
-
         return typical_step_error(self.cluster)
 
     def layout(self, source: int) -> Layout:
@@ -131,70 +153,47 @@ class Plan:
 
     def nodes(self) -> "pd.DataFrame":
         """A row for each node: its op, shapes, placement and time in one micro-step."""
-        from explorer.plan.summary.tables import node_table
-
-        return node_table(self)
+        return deferred.node_table(self)
 
     def collectives(self) -> "pd.DataFrame":
         """A row for each collective of one micro-step, in the order in which they are started."""
-        from explorer.plan.summary.tables import collective_table
-
-        return collective_table(self)
+        return deferred.collective_table(self)
 
     def memory(self) -> "pd.DataFrame":
         """Live bytes by kind, at each allocation."""
-        from explorer.plan.summary.tables import memory_table
+        return deferred.memory_table(self)
 
-        return memory_table(self)
-
-    def explain(self, name: str) -> "Explanation":
+    def explain(self, name: str) -> "deferred.Explanation":
         """A node's or parameter's other placements, and what each would cost once its neighbours adapt."""
-        from explorer.solver.explain import explain
+        return deferred.explain(self, name)
 
-        return explain(self, name)
-
-    def diff(self, other: "Plan") -> "Diff":
+    def diff(self, other: "Plan") -> "deferred.Diff":
         """What changes from this plan to `other`."""
-        from explorer.plan.summary.diff import diff
+        return deferred.diff(self, other)
 
-        return diff(self, other)
-
-    def compare(self, trace: Any, step: int | None = None) -> Any:
+    def compare(self, trace: Any, step: int | None = None) -> "deferred.Comparison":
         """One step of a `torch.profiler` trace, or of its file, beside the prediction."""
-        from explorer.traces.compare import compare
-
-        return compare(self, trace, step)
+        return deferred.compare(self, trace, step)
 
     def to_torch(self) -> str:
         """For a recipe or `target="fsdp2"`: Python source that imports only torch."""
-        from explorer.fsdp2.source.to_torch import to_torch
-
-        return to_torch(self)
+        return deferred.to_torch(self)
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the predicted timeline as a trace that Perfetto opens."""
-        from explorer.views.perfetto import write_trace
-
-        return write_trace(self, path)
+        return deferred.write_trace(self, path)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one JSON file that holds all that a replay needs, and no weights."""
-        from explorer.plan.files.plan_file import save
-
-        return save(self, path)
+        """Write one JSON file that holds all that a replay or a report needs, and no weights."""
+        self._compare_with_baselines()
+        return deferred.save_plan(self, path)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""
-        from explorer.views.report import write_report
-
-        return write_report(self, path)
+        return deferred.report_page(self, [[(self, self.baselines)]], framed=False).write(path)
 
     def _repr_html_(self) -> str:
-        from explorer.views.report import notebook_html
-
-        return notebook_html(self)
+        return deferred.report_page(self, [[(self, self.baselines)]], framed=True).notebook_html()
 
     def __repr__(self) -> str:
-        from explorer.plan.summary.headline import headline_text
-
-        return headline_text(self)
+        return deferred.headline_text(self)

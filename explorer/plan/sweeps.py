@@ -1,20 +1,36 @@
 """Sequences of plans that belong together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from explorer import deferred
 from explorer.hardware import Cluster
+from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
+from explorer.progress import progress
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Compared = tuple[Plan, tuple[Baseline, ...]]
+
+
+def _with_baselines(plans: Iterable[Plan], count: int) -> list[Compared]:
+    compared = []
+    with progress("Comparing with the recipes", count) as bar:
+        for plan in plans:
+            compared.append((plan, plan.baselines))
+            bar.advance()
+    return compared
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep(Sequence[Plan]):
+    """Plans of one graph, as a sequence with a table and a report."""
+
     plans: tuple[Plan, ...]
 
     @overload
@@ -35,14 +51,14 @@ class Sweep(Sequence[Plan]):
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""
-        from explorer.views.report import write_report
-
-        return write_report(self, path)
+        return deferred.report_page(self, self._compared(), framed=False).write(path)
 
     def _repr_html_(self) -> str:
-        from explorer.views.report import notebook_html
+        return deferred.report_page(self, self._compared(), framed=True).notebook_html()
 
-        return notebook_html(self)
+    def _compared(self) -> list[list[Compared]]:
+        """What a report shows: the plans with their baselines, in a row for each tf32 setting."""
+        return [_with_baselines(self.plans, len(self))]
 
     def __repr__(self) -> str:
         return f"Predicted, in seconds and bytes:\n{self.table().to_string()}"
@@ -50,6 +66,10 @@ class Sweep(Sequence[Plan]):
 
 class Frontier(Sweep):
     """Plans for rising budgets, from the least memory that any plan needs. None is slower than the one before."""
+
+    def _compared(self) -> list[list[Compared]]:
+        flipped = (deferred.with_tf32_flipped(plan) for plan in self.plans)
+        return [*super()._compared(), _with_baselines(flipped, len(self))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

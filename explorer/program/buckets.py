@@ -53,8 +53,8 @@ def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
     if first.wire_dtype != first.dtype:
         tasks.append(pricer.copy(held + nbytes))
         peak = max(peak, held + nbytes)
-    riders = tuple(replace(convert, overwrites=False, scratch=0, tasks=()) for convert in converts[1:])
-    return replace(first, overwrites=False, scratch=max(peak - nbytes, 0), tasks=tuple(tasks), riders=riders)
+    coalesced = tuple(replace(convert, overwrites=False, scratch=0, tasks=()) for convert in converts[1:])
+    return replace(first, overwrites=False, scratch=max(peak - nbytes, 0), tasks=tuple(tasks), coalesced=coalesced)
 
 
 def with_buckets(track: Track) -> Track:

@@ -53,7 +53,7 @@ class Convert:
     If it `overwrites`, nothing else reads the source, and an all-reduce works in place. `scratch` is what it allocates
     beyond its target until it is done, which is negative where the target takes over the source's memory.
 
-    `riders` are the other conversions of a bucket. They share this one's collectives, `scratch`, `tasks` and `Wait`.
+    `coalesced` has the other conversions of a bucket. They share this one's collectives, `scratch`, `tasks` and `Wait`.
     A `staged` bucket runs as FSDP2's do: its sources are copied in as it starts, and are not read again, and a
     gather's targets are allocated and copied out only at its `Wait`.
     """
@@ -68,13 +68,13 @@ class Convert:
     overwrites: bool
     scratch: int
     tasks: tuple[Task, ...]
-    riders: tuple["Convert", ...] = ()
+    coalesced: tuple["Convert", ...] = ()
     limit: Limit = "dependency"
     staged: bool = False
 
     @property
     def parts(self) -> tuple["Convert", ...]:
-        return (self, *self.riders)
+        return (self, *self.coalesced)
 
     @property
     def background(self) -> bool:

@@ -1,30 +1,15 @@
 """From the solver's decisions to the instructions that carry them out."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from explorer.graph import Node, Value, ops
+from explorer.program.decisions import Decisions
 from explorer.program.draft import Draft, Section, last_uses
 from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Update
 from explorer.program.pricing import Conversion, Pricer
 from explorer.program.windows import Window
 from explorer.sharding.layout import Layout
-from explorer.sharding.strategy import Strategy
-
-
-@dataclass(frozen=True)
-class Decisions:
-    """
-    Attributes:
-        strategies: One for each node, by id.
-        recomputed: The forward nodes that run again in the backward, where it needs them.
-        kept: Pairs of a value and a forward window. That window's converted copies of the value, such as a gathered
-            weight, are held for the backward and not made again.
-    """
-
-    strategies: Sequence[Strategy]
-    recomputed: Collection[int] = ()
-    kept: Collection[tuple[int, int]] = ()
 
 
 def lower(windows: Sequence[Window], decisions: Decisions, pricer: Pricer) -> Draft:

@@ -43,7 +43,7 @@ class Executor:
         results: The loss, outputs and new buffers, by node.
         gradients: By source node. A gradient is added in place to one that is already there.
         optimizers: By source node, for the optimizer's section.
-        micro_steps: Seeds the random ops.
+        seed: Of the random ops. A forward and its backward need the same one.
         alone: The peers are faked. Background work then runs in line, where it does not disturb the kernels' times.
     """
 
@@ -57,7 +57,7 @@ class Executor:
         alone: bool = False,
     ) -> None:
         self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
-        self.micro_steps, self.alone = 0, alone
+        self.seed, self.alone = 0, alone
         self.watcher: Watcher | None = None
         self.slots: dict[int, Tensor] = {}
         self.results: dict[int, Tensor] = {}
@@ -86,7 +86,7 @@ class Executor:
         share = partial(self.streams[BLOCKING].stack, instruction.exchange) if instruction.exchange else None
         local = Local([self.box(b) for b in instruction.inputs], [self.box(b) for b in instruction.outputs], share)
         if is_random(node):
-            return random_kernel(node, local, self.device, lambda: self.micro_steps, draw_as_one_device)
+            return random_kernel(node, local, self.device, lambda: self.seed, draw_as_one_device)
         return kernel_for(node, local, self.device)
 
     def run(self, section: Sequence[Instruction]) -> None:
@@ -167,7 +167,7 @@ class Executor:
 
     def _convert(self, instruction: Convert, sources: list[Tensor]) -> dict[int, Tensor]:
         stream, shapes = self.streams[instruction.stream], self._shapes(instruction)
-        if instruction.riders or instruction.staged:
+        if instruction.coalesced or instruction.staged:
             results = run_bucket(stream, instruction, sources, shapes)
             return {part.target: result for part, result in zip(instruction.parts, results, strict=True)}
         tensor, theirs = sources[0].to(torch_dtype(instruction.wire_dtype)), sources[0].untyped_storage().data_ptr()

@@ -1,9 +1,6 @@
 """The arguments of `solve`, checked and with their defaults filled in."""
 
 import numbers
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -21,38 +18,48 @@ from explorer.units import parse_bytes
 TARGETS = ("explorer", "fsdp2")
 
 
-def checked(graph: Graph, cluster: Cluster, options: Mapping[str, Any]) -> tuple[StepSettings, Request]:
-    given = SimpleNamespace(**options)
+def checked(
+    graph: Graph,
+    cluster: Cluster,
+    *,
+    memory_budget: object,
+    tf32: object,
+    recipe: object,
+    recompute: object,
+    pins: object,
+    optimizer: object,
+    reduce_dtype: object,
+    grad_accum: object,
+    compile: object,
+    target: object,
+    time_limit: object,
+    exhaustive: object,
+) -> tuple[StepSettings, Request]:
     if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
         raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
-    if given.compile not in (True, False):
-        raise ExplorerError(f"compile must be True or False, not {given.compile!r}.")
-    if given.tf32 not in (None, True, False):
-        raise ExplorerError(f"tf32 must be True, False or None, not {given.tf32!r}.")
-    if given.time_limit is not None and not (
-        isinstance(given.time_limit, numbers.Real) and float(given.time_limit) > 0
-    ):
-        raise ExplorerError(f"time_limit must be a positive number of seconds, not {given.time_limit!r}.")
+    if compile not in (True, False):
+        raise ExplorerError(f"compile must be True or False, not {compile!r}.")
+    if tf32 not in (None, True, False):
+        raise ExplorerError(f"tf32 must be True, False or None, not {tf32!r}.")
+    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
+        raise ExplorerError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     settings = StepSettings(
-        torch.backends.cuda.matmul.fp32_precision == "tf32" if given.tf32 is None else bool(given.tf32),
-        one_of("optimizer", given.optimizer, OPTIMIZERS),
-        None if given.reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", given.reduce_dtype)),
-        positive_int("grad_accum", given.grad_accum),
-        bool(given.compile),
+        tf32=torch.backends.cuda.matmul.fp32_precision == "tf32" if tf32 is None else bool(tf32),
+        optimizer=one_of("optimizer", optimizer, OPTIMIZERS),
+        reduce_dtype=None if reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", reduce_dtype)),
+        grad_accum=positive_int("grad_accum", grad_accum),
+        compile=bool(compile),
     )
+    budget = default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget)
+    if recompute is None:
+        recompute = "none" if recipe else "auto"
     request = Request(
-        default_budget(cluster.gpu)
-        if given.memory_budget is None
-        else parse_bytes("memory_budget", given.memory_budget),
-        given.recipe
-        if given.recipe is None or isinstance(given.recipe, Recipe)
-        else one_of("recipe", given.recipe, RECIPES),
-        one_of(
-            "recompute", ("none" if given.recipe else "auto") if given.recompute is None else given.recompute, RECOMPUTE
-        ),
-        normalize_pins(given.pins, cluster),
-        bool(given.exhaustive),
-        one_of("target", given.target, TARGETS),
+        memory_budget=budget,
+        recipe=recipe if recipe is None or isinstance(recipe, Recipe) else one_of("recipe", recipe, RECIPES),
+        recompute=one_of("recompute", recompute, RECOMPUTE),
+        pins=normalize_pins(pins, cluster),
+        exhaustive=bool(exhaustive),
+        target=one_of("target", target, TARGETS),
     )
     return settings, request
 

@@ -1,27 +1,78 @@
-"""The named recipes, for a plan to be compared with."""
+"""The other plans that a plan is compared with."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from explorer.caches import cached
 from explorer.errors import ExplorerError
-from explorer.plan.plan import Plan
+from explorer.graph import Graph
+from explorer.hardware import Cluster
+from explorer.notes import Note
+from explorer.plan.baseline import Baseline, best_recipe
+from explorer.plan.plan import Plan, Request
+from explorer.plan.summary.rates import uses_tf32
+from explorer.program.pricing import StepSettings
+from explorer.progress import progress
 from explorer.solver.rivals import named_recipes, state_bytes
-from explorer.solver.solve import solve
+from explorer.solver.solve import solve_again, solve_request
 
 _ANY_BUDGET = 2**62
+
+
+def baselines_of(plan: Plan, recipe: str | None = None) -> tuple[Baseline, ...]:
+    """The named recipes, and for a plan that is held to stock PyTorch the search that is not.
+
+    That search has its changes listed, and so has the best of the recipes, or of the one that `recipe` names.
+    """
+    with progress("Comparing with the recipes", len(named_recipes(plan.graph, plan.cluster))) as bar:
+        plans = {}
+        for other in recipe_plans(plan):
+            plans[baseline_of(other)] = other
+            bar.advance()
+        best = best_recipe(plans, plan.memory_budget, recipe)
+        baselines = [replace(b, changes=other.diff(plan).changes) if b is best else b for b, other in plans.items()]
+        if plan.request.target == "fsdp2":
+            with suppress(ExplorerError):
+                request = replace(plan.request, target="explorer", recipe=None)
+                free = solve_request(plan.graph, plan.cluster, plan.settings, request)
+                baselines.append(replace(baseline_of(free), changes=plan.diff(free).changes))
+    return tuple(baselines)
+
+
+def baseline_of(plan: Plan) -> Baseline:
+    return Baseline(
+        recipe=None if plan.request.recipe is None else str(plan.request.recipe),
+        recompute=plan.request.recompute,
+        step_time=plan.step_time,
+        exposed_comm_time=plan.exposed_comm_time,
+        peak_memory=plan.peak_memory,
+    )
 
 
 def recipe_plans(plan: Plan) -> Iterator[Plan]:
     """Each named recipe under each `recompute` setting, on the plan's cluster, unless it is nowhere near fitting."""
     graph, cluster = plan.graph, plan.cluster
     for recipe, recompute in named_recipes(graph, cluster):
-        if recipe != "fsdp" and state_bytes(recipe, graph, cluster, plan.settings) > 2 * cluster.gpu.memory:
-            continue
-        try:
-            priced = solve(
-                graph, cluster, memory_budget=_ANY_BUDGET, recipe=recipe, recompute=recompute, **vars(plan.settings)
-            )
-        except ExplorerError:  # it does not apply to this model
-            continue
-        budget = max(plan.memory_budget, priced.peak_memory)
-        yield replace(priced, request=replace(priced.request, memory_budget=budget))
+        if recipe == "fsdp" or state_bytes(recipe, graph, cluster, plan.settings) <= 2 * cluster.gpu.memory:
+            if priced := _recipe_plan(graph, cluster, plan.settings, recipe, recompute):
+                yield priced
+
+
+@cached(keep=24)  # all of them, on both sides of the tf32 toggle
+def _recipe_plan(graph: Graph, cluster: Cluster, settings: StepSettings, recipe: str, recompute: str) -> Plan | None:
+    """None if the recipe does not apply to this model."""
+    request = Request(memory_budget=_ANY_BUDGET, recipe=recipe, recompute=recompute, pins={}, exhaustive=False)
+    with suppress(ExplorerError):
+        return solve_request(graph, cluster, settings, request)
+    return None
+
+
+def with_tf32_flipped(plan: Plan) -> Plan:
+    """At the same budget. If that can't be solved, the plan stays as it is and says why."""
+    if not uses_tf32(plan.graph):
+        return replace(plan, settings=replace(plan.settings, tf32=not plan.tf32))
+    with suppress(ExplorerError):
+        return solve_again(plan, tf32=not plan.tf32)
+    note = Note("No plan was found for the other tf32 setting at this budget.", "tf32_unsolved")
+    return replace(plan, notes=(*plan.notes, note))

@@ -3,102 +3,21 @@
 import glob
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, NamedTuple
 
 from explorer.errors import ExplorerError, InfeasibleError, nearest
 from explorer.graph import Graph, Node
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Plan
-from explorer.plan.summary.choices import placed
-from explorer.plan.summary.headline import percent
+from explorer.plan.summary.explanation import Alternative, Explanation, placements_of
 from explorer.plan.summary.outline import outline_of
-from explorer.plan.summary.roles import node_layouts
 from explorer.progress import progress
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import all_strategies
 from explorer.solver.solve import solve_again
-from explorer.units import format_bytes, format_time
-
-if TYPE_CHECKING:
-    import pandas as pd
+from explorer.units import format_bytes
 
 _ALL_TRIED = 9  # placements; of more, only those that are one axis away or the same on every axis
-
-
-class Alternative(NamedTuple):
-    """The best plan with `placement` pinned, which `solve(..., pins=pins)` gives. With none, `problem` says why.
-
-    `cost` is the seconds that it adds to a step.
-    """
-
-    placement: dict[str, str]
-    chosen: bool
-    step_time: float | None
-    cost: float | None
-    peak_memory: int | None
-    exposed_comm_time: float | None
-    problem: str
-    pins: Pins
-
-
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    """`alternatives` has the plan's own placement first, and then the others, fastest first."""
-
-    plan: Plan
-    name: str
-    nodes: tuple[Node, ...]
-    alternatives: tuple[Alternative, ...]
-    untried: int = 0
-
-    @property
-    def summary(self) -> str:
-        own, *others = self.alternatives
-        count = f" ×{len(self.nodes)}" if len(self.nodes) > 1 else ""
-        text = f"{self.name} {list(self.nodes[0].shape)}{count} is {placed(own.placement)}"
-        text += "." if len(_placements(self.plan, self.nodes)) == 1 else " in the first, and not in all."
-        if self.untried:
-            return f"{text} Solving with each of {self.untried} more placements pinned…"
-        if not (costs := [other.cost for other in others if other.cost is not None]):
-            return f"{text} No other placement {'gives a plan' if others else 'is possible'}."
-        if min(costs) < 0:
-            why = "A pin or the recipe holds it there" if self._held else "The search had pruned it, or stopped short"
-            return f"{text} Another placement is faster by {self.share(-min(costs))}. {why}."
-        return f"{text} The next best adds {self.share(min(costs))} to a step, once its neighbours adapt."
-
-    @property
-    def _held(self) -> bool:
-        plan = self.plan
-        return plan.gap is None or self.nodes[0].id in pinned_nodes(plan.request.pins, plan.graph, plan.cluster)
-
-    def share(self, cost: float) -> str:
-        return f"{format_time(cost)} ({percent(cost / (self.plan.step_time or 1))})"
-
-    def verdict(self, alternative: Alternative) -> str:
-        if alternative.cost is None or alternative.chosen:
-            return alternative.problem or "chosen"
-        return ("+" if alternative.cost >= 0 else "") + self.share(alternative.cost)
-
-    def table(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.DataFrame(self.alternatives, columns=list(Alternative._fields))
-
-    def __repr__(self) -> str:
-        width = max(len(placed(each.placement)) for each in self.alternatives)
-        lines = [self.summary, "Predicted step time and peak memory with each placement pinned:"]
-        for each in self.alternatives:
-            figures = f"{format_time(each.step_time or 0):>9} {format_bytes(each.peak_memory or 0):>10}  "
-            lines.append(f"  {placed(each.placement):<{width}} {'' if each.problem else figures}{self.verdict(each)}")
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        from explorer.views.fragments import explanation_html
-        from explorer.views.markup import styled
-
-        return styled(explanation_html(self))
 
 
 def explain(plan: Plan, name: str) -> Explanation:
@@ -108,7 +27,7 @@ def explain(plan: Plan, name: str) -> Explanation:
 
 def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explanation]:
     """An explanation that grows by one alternative, and so by one solve, at a time."""
-    own, *mixed = _placements(plan, nodes)
+    own, *mixed = placements_of(plan, nodes)
     kept, globs = _pins_without(plan, nodes), _globs(plan.graph, name, nodes)
 
     def priced(placement: dict[str, str], found: Plan | None = None) -> Alternative:
@@ -131,11 +50,6 @@ def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explana
             found.sort(key=lambda each: (not each.chosen, each.cost is None, each.cost))
             bar.advance()
     yield Explanation(plan, name, tuple(nodes), tuple(found))
-
-
-def _placements(plan: Plan, nodes: Sequence[Node]) -> list[dict[str, str]]:
-    layouts = node_layouts(plan)
-    return [layout.placements(plan.cluster.axis_names) for layout in dict.fromkeys(layouts[node.id] for node in nodes)]
 
 
 def _named(graph: Graph, name: str) -> list[Node]:

@@ -11,7 +11,7 @@ from explorer.fsdp2.solve import priced_recipe
 from explorer.graph import Graph
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
-from explorer.plan.candidate import Found
+from explorer.plan.candidate import Candidate
 from explorer.plan.plan import Request
 from explorer.program.pricing import OPTIMIZERS, StepSettings
 from explorer.solver.milp.search import Search
@@ -29,7 +29,7 @@ def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
     return [(name, policy) for name in names for policy in _POLICIES[: 3 if graph.training else 1]]
 
 
-def best_with_recipes(found: Found, search: Search, request: Request, deadline: float) -> Found:
+def best_with_recipes(found: Candidate, search: Search, request: Request, deadline: float) -> Candidate:
     """The fastest of `found` and the recipes that fit, or else the smallest."""
     graph, cluster, settings = search.pricer.graph, search.pricer.cluster, search.pricer.settings
     budget, best = request.memory_budget, found
@@ -38,7 +38,7 @@ def best_with_recipes(found: Found, search: Search, request: Request, deadline: 
         if request.recompute in ("auto", policy) and not request.pins:
             policies.setdefault(name, []).append(policy)
 
-    def rank(candidate: Found) -> tuple[float, float]:
+    def rank(candidate: Candidate) -> tuple[float, float]:
         return max(candidate.peak, budget), candidate.time
 
     for name, allowed in policies.items():
@@ -59,7 +59,7 @@ def best_with_recipes(found: Found, search: Search, request: Request, deadline: 
             beaten = step_time >= best.time if fits else peak > budget
             if (max(peak, budget), step_time) < rank(best):
                 rival = priced_recipe(graph, cluster, settings, asked)
-                best = min(best, Found(rival.program, rival.simulation, found.gap_of(rival)), key=rank)
+                best = min(best, replace(rival, gap=found.gap_of(rival), recipe=None, notes=()), key=rank)
             if beaten:
                 break
     return best

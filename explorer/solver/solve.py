@@ -1,7 +1,6 @@
 """`solve`: the fastest plan that fits."""
 
 import math
-import numbers
 import threading
 import time
 import warnings
@@ -17,19 +16,19 @@ from explorer.fsdp2.solve import best_stock, priced_recipe
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.pauses import no_collection
-from explorer.plan.candidate import Found, OutOfTime
+from explorer.plan.candidate import Candidate, OutOfTime
 from explorer.plan.plan import Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.plan.summary.rates import uses_tf32
+from explorer.program.decisions import fold
 from explorer.program.pricing import Pricer, StepSettings
 from explorer.progress import progress
 from explorer.solver.arguments import checked
+from explorer.solver.infeasible import infeasible
 from explorer.solver.milp.search import Search
 from explorer.solver.milp.space import Space, space_of
-from explorer.solver.notes import hardware_notes, unknown_ops
+from explorer.solver.notes import notes_for
 from explorer.solver.rivals import best_with_recipes
-from explorer.solver.unsearched import when_communication_dominates, when_nothing_fits
-from explorer.units import format_bytes
 
 _solving = threading.RLock()  # the widget solves on threads, and what a graph keeps is shared
 
@@ -54,7 +53,8 @@ def solve(
     """The plan with the shortest predicted step whose peak of live tensors on one GPU is within the budget.
 
     Args:
-        memory_budget: Bytes, or a string such as "70GiB". By default the GPU's memory less a tenth and 2 GiB.
+        memory_budget: Bytes, or a string such as "70GiB". By default the GPU's memory less a tenth and 2 GiB,
+            and at least half of it.
         tf32: Whether float32 matmuls, convolutions and attention use tf32. None reads torch's current setting.
         recipe: Price "ddp", "fsdp", "hsdp", "fsdp+tp" or a `Recipe` instead of searching.
         recompute: "auto" (a search's default), "none" (a recipe's), "selective" or "full".
@@ -70,33 +70,70 @@ def solve(
     Raises:
         InfeasibleError: No plan fits. Its `min_memory` is the smallest budget that does.
     """
-    settings, request = checked(graph, cluster, locals())
+    settings, request = checked(
+        graph,
+        cluster,
+        memory_budget=memory_budget,
+        tf32=tf32,
+        recipe=recipe,
+        recompute=recompute,
+        pins=pins,
+        optimizer=optimizer,
+        reduce_dtype=reduce_dtype,
+        grad_accum=grad_accum,
+        compile=compile,
+        target=target,
+        time_limit=time_limit,
+        exhaustive=exhaustive,
+    )
+    plan = solve_request(graph, cluster, settings, request, time_limit=time_limit, typed_budget=memory_budget)
+    if threading.current_thread() is threading.main_thread():
+        for note in plan.notes:
+            if note.code == "unknown_op":
+                warnings.warn(note.text, ExplorerWarning, stacklevel=2)
+    return plan
+
+
+def solve_request(
+    graph: Graph,
+    cluster: Cluster,
+    settings: StepSettings,
+    request: Request,
+    *,
+    time_limit: float | None = None,
+    typed_budget: object = None,
+) -> Plan:
+    """`solve` on checked arguments, and with no warnings. `typed_budget` is the budget as the user gave it."""
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
     with _solving, no_collection(), progress("Solving", 2) as bar:
         try:
-            request, found = _best(graph, cluster, settings, request, deadline)
+            best = _best(graph, cluster, settings, request, deadline)
             bar.advance()
-            if found.peak > request.memory_budget:
-                raise _infeasible(Pricer(graph, cluster, settings), request, found, memory_budget, deadline)
+            if best.peak > request.memory_budget:
+                unpinned = replace(request, pins={}, memory_budget=0)
+                smallest_unpinned = _best(graph, cluster, settings, unpinned, deadline) if request.pins else best
+                raise infeasible(graph, request, best, smallest_unpinned, typed_budget)
         except OutOfTime:
             if time_limit is None:
                 raise ExplorerError("HiGHS gave up on this problem. Try another mesh, or price a recipe.") from None
             raise ExplorerError(
                 f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
             ) from None
-    unknown = unknown_ops(graph, found.simulation)
-    if threading.current_thread() is threading.main_thread():
-        for note in unknown:
-            warnings.warn(note, ExplorerWarning, stacklevel=2)
-    notes = (
-        *unknown,
-        *found.notes,
-        *when_communication_dominates(cluster, found),
-        *hardware_notes(graph, cluster, request.memory_budget),
-    )
-    times = found.time, found.simulation.exposed_comm_time
-    plan = Plan(graph, cluster, settings, request, (found.program,), *times, found.peak, found.gap, notes, found.recipe)
-    vars(plan)["simulation"] = found.simulation
+        plan = Plan(
+            graph=graph,
+            cluster=cluster,
+            settings=settings,
+            request=request,
+            programs=(best.program,),
+            step_time=best.time,
+            exposed_comm_time=best.simulation.exposed_comm_time,
+            peak_memory=best.peak,
+            gap=best.gap,
+            notes=notes_for(graph, cluster, request.memory_budget, best),
+            recipe=best.recipe,
+            decisions=fold(graph, best.windows, best.decisions),
+        )
+    vars(plan)["simulation"] = best.simulation
     return plan
 
 
@@ -116,11 +153,11 @@ def least_memory(graph: Graph, cluster: Cluster, **options: Any) -> int:
 
 def estimate(graph: Graph, cluster: Cluster, **options: Any) -> float:
     """Close to the step time of `solve`'s plan, in less time: the LP's bound. It is infinite if nothing fits."""
-    settings, request = checked(graph, cluster, check_names(options))
+    settings, request = checked(graph, cluster, **check_names(options))
     with _solving, no_collection():
         if not request.recipe and request.target == "explorer":
             return search_for(graph, cluster, settings, request).milp.bound(request.memory_budget)
-        found = _best(graph, cluster, settings, request, math.inf)[1]
+        found = _best(graph, cluster, settings, request, math.inf)
     return found.time if found.peak <= request.memory_budget else math.inf
 
 
@@ -132,19 +169,17 @@ def check_names(options: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | dict(options)
 
 
-def _best(
-    graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
-) -> tuple[Request, Found]:
+def _best(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float) -> Candidate:
     """The fastest that fits, or else the smallest."""
     if settings.tf32 and not uses_tf32(graph):  # so that flipping it builds nothing again
         settings = replace(settings, tf32=False)
     if request.recipe and request.recompute != "auto":
-        return request, priced_recipe(graph, cluster, settings, request)
+        return priced_recipe(graph, cluster, settings, request)
     if request.recipe or request.target == "fsdp2":
         return best_stock(graph, cluster, settings, request, deadline)
     search = search_for(graph, cluster, settings, request)
     found = search.fastest(request.memory_budget, deadline)
-    return request, best_with_recipes(found, search, request, deadline)
+    return best_with_recipes(found, search, request, deadline)
 
 
 @cached(keep=8, key=lambda cluster, settings, request: (cluster, settings, _shape_of(request)))
@@ -161,24 +196,3 @@ def _space_for(graph: Graph, cluster: Cluster, request: Request) -> Space:
 def _shape_of(request: Request) -> str:
     """Equal for requests that differ only in their budget."""
     return repr(replace(request, memory_budget=0))
-
-
-def _infeasible(pricer: Pricer, request: Request, smallest: Found, typed: object, deadline: float) -> InfeasibleError:
-    need = format_bytes(smallest.peak, round_up=True)
-    parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
-    what = f"the recipe {str(request.recipe)!r} does not fit" if request.recipe else "no plan fits"
-    lines = [f"{what} in {format_bytes(request.memory_budget)} per GPU; the smallest needs {need}", f"({parts})."]
-    if isinstance(typed, numbers.Real) and float(typed) <= 1024:
-        lines.append(f'A number is bytes: did you mean memory_budget="{float(typed):g}GiB"?')
-    if request.pins:
-        _, free = _best(
-            pricer.graph, pricer.cluster, pricer.settings, replace(request, pins={}, memory_budget=0), deadline
-        )
-        if free.peak < smallest.peak:
-            without = format_bytes(free.peak, round_up=True)
-            lines.append(f"Without the pins {', '.join(map(repr, request.pins))}, the smallest needs {without}.")
-    fixes = [f'Raise memory_budget to "{need.replace(" ", "")}"', "add GPUs"]
-    fixes += ['pass recompute="auto"'] if request.recompute != "auto" and pricer.graph.training else []
-    lines.append(f"{', '.join(fixes)}, or capture a smaller batch.")
-    lines.append(when_nothing_fits(pricer.graph, smallest))
-    return InfeasibleError("\n  ".join(lines), smallest.peak)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
+from explorer.plan.plan import Plan
 from explorer.plan.summary.headline import title
 from explorer.traces.matching import mismatches, remarks
 from explorer.traces.predicted import simulated_timeline
@@ -18,8 +19,6 @@ from explorer.traces.trace import Trace
 if TYPE_CHECKING:
     import pandas as pd
 
-    from explorer.plan.plan import Plan
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Reported):
@@ -30,7 +29,7 @@ class Comparison(Reported):
         notes: What else explains a difference.
     """
 
-    plan: "Plan"
+    plan: Plan
     trace: Trace
     step: int | None
     measured: Timeline
@@ -70,7 +69,7 @@ class Comparison(Reported):
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 
-def compare(plan: "Plan", trace: Trace | str | os.PathLike[str], step: int | None = None) -> Comparison:
+def compare(plan: Plan, trace: Trace | str | os.PathLike[str], step: int | None = None) -> Comparison:
     if isinstance(trace, str | os.PathLike):
         trace = read_trace(trace)
     if not isinstance(trace, Trace):

@@ -1,16 +1,13 @@
 """Why a measurement may not be of what a plan describes."""
 
 import re
-from typing import TYPE_CHECKING
 
 from explorer.errors import ExplorerError
 from explorer.hardware.catalogue import CATALOGUE, find_gpu
+from explorer.plan.plan import Plan
 from explorer.traces.timeline import COMM_KINDS, Timeline
 from explorer.traces.trace import Trace
 from explorer.units import format_bytes, format_time
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 _NOTABLE = 0.05  # of a step: logging a loss or clipping a norm takes a collective that no plan has
 _FAR = 2.5  # times, which is well beyond the cost model's error
@@ -25,7 +22,7 @@ def _catalogue_name(name: str) -> str:
         return name.casefold()
 
 
-def other_gpu(plan: "Plan", device: str | None) -> list[str]:
+def other_gpu(plan: Plan, device: str | None) -> list[str]:
     planned = plan.cluster.gpu.name
     if device is None or _catalogue_name(device) == _catalogue_name(planned):
         return []
@@ -35,7 +32,7 @@ def other_gpu(plan: "Plan", device: str | None) -> list[str]:
     ]
 
 
-def _may_be_planned(plan: "Plan", device: str | None) -> bool:
+def _may_be_planned(plan: Plan, device: str | None) -> bool:
     """A name that the catalogue lacks, such as a cloud's own board, of the plan's model of GPU."""
     if device is None or _catalogue_name(device) in CATALOGUE or not other_gpu(plan, device):
         return False
@@ -43,7 +40,7 @@ def _may_be_planned(plan: "Plan", device: str | None) -> bool:
     return model is not None and model[0] in re.findall(r"[a-z0-9]+", device.lower())
 
 
-def mismatches(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
+def mismatches(plan: Plan, trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
     found = [] if _may_be_planned(plan, trace.device) else other_gpu(plan, trace.device)
     if trace.world_size not in (None, plan.cluster.n_gpus):
         found.append(
@@ -67,7 +64,7 @@ def mismatches(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeli
     return found
 
 
-def remarks(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
+def remarks(plan: Plan, trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
     """What explains a difference, in a trace that may well be of this plan."""
     found = list(trace.notes)
     if _may_be_planned(plan, trace.device):
@@ -89,6 +86,6 @@ def remarks(plan: "Plan", trace: Trace, measured: Timeline, predicted: Timeline)
     if measured.idle_time > _HOST_BOUND * measured.duration:
         found.append(
             f"The GPU is idle for {measured.idle_time / measured.duration:.0%} of the traced step. A plan does not "
-            "predict waiting for the host: loading data, launching small kernels, or the profiler itself."
+            "predict waiting for data or for the profiler itself, and counts the launching of small kernels as compute."
         )
     return found

@@ -1,14 +1,10 @@
 """A plan's simulated step as a timeline."""
 
-from typing import TYPE_CHECKING
-
 from explorer.graph import Graph, ops
+from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert, Store, Update
 from explorer.program.simulator import Simulation
 from explorer.traces.timeline import Span, Timeline
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 _KINDS = {
     ops.MATMUL: "matmul",
@@ -25,7 +21,7 @@ def compute_kind(graph: Graph, instruction: Compute | Convert | Store | Update) 
     return "optimizer" if isinstance(instruction, Update) else "other"
 
 
-def simulated_timeline(plan: "Plan", simulation: Simulation, *, unslowed: bool = False) -> Timeline:
+def simulated_timeline(plan: Plan, simulation: Simulation, *, unslowed: bool = False) -> Timeline:
     """A whole step. A simulation holds one micro-step, which is repeated here.
 
     With `unslowed` a kernel takes the time that it would take alone, and what collectives add to it counts as exposed.

@@ -4,18 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+from explorer import deferred
+
 
 class Reported:
     def to_html(self: Any, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""
-        from explorer.views.run_report import write_report
-
-        return write_report(self, path)
+        return deferred.measurement_page(self).write(path)
 
     def _repr_html_(self: Any) -> str | None:
         """A machine that only replays may have no plotly. A notebook then shows the text."""
         try:
-            from explorer.views.run_report import notebook_html
+            page = deferred.measurement_page
         except ModuleNotFoundError:
             return None
-        return notebook_html(self)
+        return page(self).notebook_html()

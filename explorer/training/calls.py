@@ -23,7 +23,7 @@ from explorer.training.module_copy import state_of
 from explorer.training.operations import Operations
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted
-from explorer.training.transfer import carry_over
+from explorer.training.transfer import transfer
 from explorer.units import format_bytes
 
 _PROGRAMS_KEPT = 128
@@ -134,7 +134,7 @@ class Calls:
         with self.ranks.together():
             plan_checks.check_state(model, planned)
             dtype = planned.call.compute_dtype
-            trace = Trace(self.skeleton(model), torch_dtype(dtype) if dtype else None)
+            trace = Trace(self.skeleton(model), torch_dtype(dtype) if dtype else None, planned.call.rewrites)
             trace.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
             graph = trace.graph({name: self.batches.dims[name] for name in trace.inputs})
             if unchanged and _is_the_captured_call(graph, planned):
@@ -157,7 +157,7 @@ class Calls:
             values = {graph.nodes[node].name: data for node, data in graph.constants.items()}
             constants = {node.id: values[node.name] for node in planned.nodes if node.op == "constant"}
             return replace(self.plan, graph=replace(planned, constants=constants))
-        plan = carry_over(self.plan, graph, self.layouts)
+        plan = transfer(self.plan, graph, self.layouts)
         peak = sum(plan.simulation.peak.values())
         if peak > 1.05 * max(self.plan.memory_budget, self.plan.peak_memory) and not self.ranks.rank:
             warnings.warn(

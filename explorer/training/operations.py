@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from explorer.capture.arguments import call_text, map_tensors
-from explorer.capture.recording import Trace
+from explorer.capture.recording import NoBackwardError, Trace
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
 from explorer.program.pricing import StepSettings
@@ -27,7 +27,7 @@ from explorer.training.dtensors import as_dtensor
 from explorer.training.outputs import Output, Part
 from explorer.training.ranks import Ranks
 from explorer.training.step import Step, converted
-from explorer.training.transfer import carry_over
+from explorer.training.transfer import transfer
 
 _CALLS_KEPT = 512
 
@@ -43,7 +43,8 @@ class _Call(nn.Module):
 
 class Operations:
     def __init__(self, plan: Plan, ranks: Ranks, batches: Batches) -> None:
-        self.plan = replace(plan, settings=StepSettings(tf32=plan.tf32))  # one op is not worth compiling
+        # One op is not worth compiling, and follows its operands rather than any node of the model's.
+        self.plan = replace(plan, settings=StepSettings(tf32=plan.tf32), decisions=())
         self.ranks, self.batches = ranks, batches
         self._steps: dict[Any, tuple[Step, Any] | None] = {}
 
@@ -129,12 +130,12 @@ class Operations:
                     with warnings.catch_warnings(action="ignore"):
                         trace = Trace(_Call(call), None)
                         trace.record(stand_ins, {}, None, training, False)
-                except ExplorerError as error:
-                    if "there is no backward" in str(error):
-                        continue
+                except NoBackwardError:
+                    continue
+                except ExplorerError:
                     break
                 fixed = {name: part.layout for name, part in parts.items()}
-                plan = carry_over(self.plan, trace.graph(dict.fromkeys(parts)), fixed, related=False)
+                plan = transfer(self.plan, trace.graph(dict.fromkeys(parts)), fixed)
                 self._steps[key] = Step(plan, self.ranks), trace.output
                 break
         return self._steps[key]

@@ -4,8 +4,8 @@ DTensor's own rules don't promise that: a cross entropy over shards with ignored
 tensor can't be an operand. So an output hands each call to `Operations`.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from explorer.errors import ExplorerError
 from explorer.sharding.layout import Layout, Shape
 from explorer.sharding.storable import in_mesh_order
 from explorer.training.dtensors import as_dtensor
+from explorer.training.ranks import Ranks
 from explorer.training.step import converted
-
-if TYPE_CHECKING:
-    from explorer.training.operations import Operations
 
 _ABOUT_THE_WHOLE = frozenset("shape size dim ndim ndimension numel nelement stride __len__ __hash__ __dir__".split())
 _ABOUT_ANY_PART = frozenset(
@@ -39,9 +37,21 @@ class Part(NamedTuple):
     shape: Shape
 
 
+class OutputOps(Protocol):
+    """What runs torch calls on outputs. `Operations` is the one that does."""
+
+    ranks: Ranks
+
+    def wrap(self, tensor: Tensor, layout: Layout, shape: Shape) -> Tensor: ...
+
+    def whole(self, part: Part) -> Tensor: ...
+
+    def apply(self, call: Callable[..., Any], leaves: list[Any], key: Any, whole: bool) -> Any: ...
+
+
 class Output(DTensor):
     _own: Part
-    _home: "Operations"
+    _home: OutputOps
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -62,7 +62,7 @@ class Step:
     @contextmanager
     def _running(self, slots: dict[int, Tensor], seed: int) -> Iterator[Executor]:
         executor = self.executor
-        executor.slots, executor.micro_steps = slots, seed
+        executor.slots, executor.seed = slots, seed
         try:
             with torch.no_grad():
                 yield executor

@@ -1,95 +1,69 @@
-"""A program for another trace of the same model, with no search: the plan's choices are carried over.
+"""A plan for another trace of the same model, with no search: the plan's decisions are transferred to it.
 
-A node takes the choices of its namesake in the plan, and one that has none follows its inputs. Any choices give a
+A node takes the decision of its namesake in the plan, and one that has none follows its inputs. Any decisions give a
 correct program, and these depend on nothing but the two graphs, so every rank arrives at the same one.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from explorer.graph import Graph, Node, ops
 from explorer.graph.folding import segments_of
 from explorer.plan.plan import Plan
 from explorer.program.arrange import arrange
-from explorer.program.instructions import Compute, Convert, Store
-from explorer.program.lowering import Decisions, lower
+from explorer.program.decisions import NodeDecision, by_node, fold, in_windows
+from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer
-from explorer.program.windows import Window, windows_of
+from explorer.program.windows import windows_of
 from explorer.sharding.dim_classes import GraphDims
-from explorer.sharding.layout import Layout
+from explorer.sharding.layout import Layout, Mesh
 from explorer.sharding.signature import Term, signature_of
 from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strategy_for
 
 
-def carry_over(plan: Plan, graph: Graph, fixed: Mapping[str, Layout], *, related: bool = True) -> Plan:
+def transfer(plan: Plan, graph: Graph, fixed: Mapping[str, Layout]) -> Plan:
     """A plan for `graph` in which the named parameters and inputs have the `fixed` layouts. It keeps `plan`'s figures.
 
-    Unless the graphs are `related`, only the cluster and the settings are taken over.
+    From a plan with no decisions, only the cluster and the settings are taken over.
     """
-    old = _Choices(plan if related else None)
-    strategies = _Carrier(graph, tuple(plan.cluster.shape), old, fixed).strategies
+    namesakes = _namesakes(plan, graph)
+    strategies = _Strategies(graph, tuple(plan.cluster.shape), namesakes, fixed).strategies
+    nodes = [
+        namesakes[node].decision._replace(strategy=strategy) if node in namesakes else NodeDecision(strategy)
+        for node, strategy in enumerate(strategies)
+    ]
     windows = windows_of(graph, [segment.nodes for segment in segments_of(graph)])
-    recomputed = {node.id for window in windows if window.backward for node in window.nodes if old.recomputes(node)}
-    decisions = Decisions(strategies, recomputed, old.kept(windows))
+    decisions = in_windows(windows, nodes)
     program = arrange(lower(windows, decisions, Pricer(graph, plan.cluster, plan.settings)), plan.peak_memory)
-    return replace(plan, graph=graph, programs=(program,))
+    return replace(plan, graph=graph, programs=(program,), decisions=fold(graph, windows, decisions))
 
 
-class _Choices:
-    """What a plan's program shows of the solver's decisions, by node name."""
-
-    def __init__(self, plan: Plan | None) -> None:
-        self.nodes: dict[str, tuple[Node, Strategy]] = {}
-        self.recomputed: set[str] = set()
-        self.held: set[tuple[str, int]] = set()  # a node, and its input whose converted copy the backward reads
-        if plan is None:
-            return
-        program, nodes = plan.program, plan.graph.nodes
-
-        def note(node: int, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-            layouts = (tuple(program.buffers[buffer].layout for buffer in side) for side in (inputs, outputs))
-            self.nodes.setdefault(nodes[node].name, (nodes[node], Strategy(*layouts)))  # type: ignore[arg-type]
-
-        for node, buffer in program.sources.items():
-            note(node, (), (buffer,))
-        for step in program.forward + program.backward:
-            if isinstance(step, Compute):
-                note(step.node, step.inputs, step.outputs)
-                self.recomputed.update([nodes[step.node].name] * step.recomputed)
-            elif isinstance(step, Store):
-                note(step.node, (step.buffer,), ())
-        copies = {c.target for step in program.forward if isinstance(step, Convert) for c in step.parts}
-        copies &= {buffer for step in program.backward if isinstance(step, Compute) for buffer in step.inputs}
-        for step in program.forward:
-            if isinstance(step, Compute):
-                self.held.update((nodes[step.node].name, i) for i, buffer in enumerate(step.inputs) if buffer in copies)
-
-    def namesake(self, node: Node) -> tuple[Node, Strategy] | None:
-        def outline(of: Node) -> object:
-            return of.op, [len(value.shape) for value in of.inputs], [len(value.shape) for value in of.outputs]
-
-        found = self.nodes.get(node.name)
-        return found if found and outline(found[0]) == outline(node) else None
-
-    def recomputes(self, node: Node) -> bool:
-        return node.name in self.recomputed
-
-    def kept(self, windows: Sequence[Window]) -> set[tuple[int, int]]:
-        return {
-            (value.id, index)
-            for index, window in enumerate(windows)
-            if not window.backward
-            for node in window.nodes
-            for position, value in enumerate(node.inputs)
-            if (node.name, position) in self.held
-        }
+class _Namesake(NamedTuple):
+    node: Node
+    decision: NodeDecision
 
 
-class _Carrier:
-    def __init__(self, graph: Graph, mesh: tuple[int, ...], old: _Choices, fixed: Mapping[str, Layout]) -> None:
-        self.graph, self.mesh, self.old = graph, mesh, old
+def _namesakes(plan: Plan, graph: Graph) -> dict[int, _Namesake]:
+    """For each node of `graph` that has one, the plan's node of the same name, op and ranks of tensors."""
+
+    def identity(node: Node) -> Hashable:
+        return node.name, node.op, *(tuple(len(value.shape) for value in side) for side in (node.inputs, node.outputs))
+
+    decided = (_Namesake(plan.graph.nodes[node], decision) for node, decision in by_node(plan.decisions).items())
+    planned = {identity(namesake.node): namesake for namesake in decided}
+    return {node.id: planned[key] for node in graph.nodes if (key := identity(node)) in planned}
+
+
+class _Strategies:
+    """Each node's strategy, in the graph's order."""
+
+    def __init__(
+        self, graph: Graph, mesh: Mesh, namesakes: Mapping[int, _Namesake], fixed: Mapping[str, Layout]
+    ) -> None:
+        self.graph, self.mesh, self.namesakes = graph, mesh, namesakes
         self.signatures = [signature_of(node) for node in graph.nodes]
         self.layouts: dict[int, Layout] = {}  # by value
         self.choices: dict[int, list[Choice]] = {}
@@ -110,9 +84,9 @@ class _Carrier:
         if node.op == ops.ATTENTION_BACKWARD and node.args["dropout_p"] and node.origin is not None:
             return self.choices[node.origin]  # it draws the forward's mask again
         values, terms = node.inputs + node.outputs, [*signature.inputs, *signature.outputs]
-        if found := self.old.namesake(node):
-            shapes = [value.shape for value in found[0].inputs + found[0].outputs]
-            layouts: list[Layout | None] = [*found[1].inputs, *found[1].outputs]
+        if namesake := self.namesakes.get(node.id):
+            shapes = [value.shape for value in namesake.node.inputs + namesake.node.outputs]
+            layouts: list[Layout | None] = [*namesake.decision.strategy.inputs, *namesake.decision.strategy.outputs]
         else:
             shapes, layouts = [value.shape for value in values], self._neighbours(node)
         # The outputs' layouts count first, then the largest input's.

@@ -1,26 +1,25 @@
 """The parts of a view that are text: the headline, changes, alternatives and inputs."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from explorer.plan.baseline import Baseline, Change, best_recipe, free_search
 from explorer.plan.plan import Plan
 from explorer.plan.summary import headline
 from explorer.plan.summary.choices import placed
-from explorer.plan.summary.diff import Diff, saving
+from explorer.plan.summary.diff import saving, summary_of
+from explorer.plan.summary.explanation import Explanation
+from explorer.plan.summary.headline import Figure, percent
 from explorer.plan.summary.sentence import sentence
-from explorer.units import format_bytes
+from explorer.units import format_bytes, format_time
 from explorer.views.call import solve_call
 from explorer.views.markup import render
-from explorer.views.rivals import Rivals
-
-if TYPE_CHECKING:
-    from explorer.solver.explain import Explanation
 
 _MOST_PINS_SHOWN = 4
 
 
-def headline_html(plan: Plan, rivals: Rivals, recipe: str | None = None) -> Markup:
+def headline_html(plan: Plan, baselines: Sequence[Baseline], recipe: str | None = None) -> Markup:
     lines = [f"Assumed: {headline.assumptions(plan)}."]
     if pins := [f"{glob} {placed(placement)}" for glob, placement in plan.request.pins.items()]:
         rest = f", and {len(pins) - _MOST_PINS_SHOWN} more" if len(pins) > _MOST_PINS_SHOWN else ""
@@ -30,26 +29,48 @@ def headline_html(plan: Plan, rivals: Rivals, recipe: str | None = None) -> Mark
         title=headline.title(plan),
         sentence=sentence(plan),
         caption="Predicted, not measured",
-        figures=headline.figures(plan) + rivals.figures(plan, recipe),
+        figures=headline.figures(plan) + _against_baselines(plan, baselines, recipe),
         lines=lines,
         notes=plan.notes,
     )
 
 
-def changes_html(diff: Diff, title: str = "") -> Markup:
-    return render("changes.html", diff=diff, title=title, saving=saving)
+def _against_baselines(plan: Plan, baselines: Sequence[Baseline], recipe: str | None) -> list[Figure]:
+    figures = []
+    if best := best_recipe(baselines, plan.memory_budget, recipe):
+        label, name = f"Time vs. {recipe or 'best recipe'}", headline.recipe_name(best)
+        if best.peak_memory > plan.memory_budget:
+            need = f"{name} needs {format_bytes(best.peak_memory, round_up=True)}"
+            figures.append(Figure(label, "does not fit" if recipe else "none fits", need))
+        else:
+            figures.append(_against(label, plan, best, name))
+    if free := free_search(baselines):
+        figures.append(_against("Time vs. free search", plan, free, "with Explorer's runtime"))
+    return figures
 
 
-def rival_changes_html(plan: Plan, rivals: Rivals, recipe: str | None = None) -> Markup:
-    if rivals.free and not recipe:
-        return changes_html(plan.diff(rivals.free), "What stock PyTorch gives up: from this plan to the free search")
-    if not (baseline := rivals.baseline(plan.memory_budget, recipe)):
+def _against(label: str, plan: Plan, other: Baseline, name: str) -> Figure:
+    change = plan.step_time / other.step_time - 1 if other.step_time else 0.0
+    value = "the same" if abs(change) < 5e-4 else f"{percent(abs(change))} {'more' if change > 0 else 'less'}"
+    return Figure(label, value, f"{name}: {format_time(other.step_time)}")
+
+
+def changes_html(summary: str, changes: Sequence[Change], title: str = "") -> Markup:
+    return render("changes.html", summary=summary, changes=changes, title=title, saving=saving)
+
+
+def baseline_changes_html(plan: Plan, baselines: Sequence[Baseline], recipe: str | None = None) -> Markup:
+    if not recipe and (free := free_search(baselines)) and free.changes is not None:
+        title = "What stock PyTorch gives up: from this plan to the free search"
+        return changes_html(summary_of(plan, free, free.changes, plan.typical_error), free.changes, title)
+    if not (best := best_recipe(baselines, plan.memory_budget, recipe)) or best.changes is None:
         return Markup()
-    over = ", which does not fit," if baseline.peak_memory > plan.memory_budget else ""
-    return changes_html(baseline.diff(plan), f"From {headline.recipe_name(baseline)}{over} to this plan")
+    over = ", which does not fit," if best.peak_memory > plan.memory_budget else ""
+    title = f"From {headline.recipe_name(best)}{over} to this plan"
+    return changes_html(summary_of(best, plan, best.changes, plan.typical_error), best.changes, title)
 
 
-def explanation_html(explanation: "Explanation", *, pinnable: bool = False) -> Markup:
+def explanation_html(explanation: Explanation, *, pinnable: bool = False) -> Markup:
     axes = explanation.plan.cluster.axis_names
     return render("explanation.html", explanation=explanation, axes=axes, pinnable=pinnable)
 

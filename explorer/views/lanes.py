@@ -57,7 +57,7 @@ def lanes_of(plan: Plan, simulation: Simulation) -> dict[str, list[Span]]:
 
 def _collective(plan: Plan, event: Event) -> str:
     task, instruction = event.task, event.instruction
-    others = len(instruction.riders) if isinstance(instruction, Convert) else 0
+    others = len(instruction.coalesced) if isinstance(instruction, Convert) else 0
     axes = listed(plan.cluster.axis_names[axis] for axis in task.axes)
     return f"{task.kind} of {format_bytes(task.nbytes)} over {axes}" + (
         f", in a bucket of {others + 1}" if others else ""

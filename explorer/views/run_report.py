@@ -1,9 +1,7 @@
 """A measurement as HTML: a replay, a profiler trace, or a trace beside a plan."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 
@@ -23,15 +21,7 @@ _RED = "Red is time in which the device only waits for communication. Drag to zo
 _TOP = 15
 
 
-def write_report(thing: Run | Comparison | Trace, path: str | os.PathLike[str]) -> Path:
-    return _page(thing).write(path)
-
-
-def notebook_html(thing: Run | Comparison | Trace) -> str:
-    return _page(thing).notebook_html()
-
-
-def _page(thing: Run | Comparison | Trace) -> Page:
+def measurement_page(thing: Run | Comparison | Trace) -> Page:
     if isinstance(thing, Run):
         return _run_page(thing)
     return _comparison_page(thing) if isinstance(thing, Comparison) else _trace_page(thing)

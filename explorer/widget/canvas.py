@@ -1,6 +1,7 @@
 """The widget's views: the report's scripts, fed through traits."""
 
 import uuid
+from collections.abc import Sequence
 
 import anywidget
 import ipywidgets as widgets
@@ -8,13 +9,13 @@ import traitlets
 from IPython.display import HTML, DisplayHandle, display
 
 from explorer.graph import Graph
+from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
 from explorer.views.data import graph_data
 from explorer.views.fragments import headline_html, inputs_html
 from explorer.views.markup import asset, packed_json, render, script, styled
 from explorer.views.page import packed_plotly
 from explorer.views.report import SCRIPTS
-from explorer.views.rivals import Rivals
 
 
 class Canvas(anywidget.AnyWidget):
@@ -35,8 +36,8 @@ class Canvas(anywidget.AnyWidget):
         self._snapshots: list[DisplayHandle] = []
         self.style = widgets.HTML(f"<style>{asset('style.css')} .{self._snapshot} {{ display: none; }}</style>")
 
-    def draw_headline(self, plan: Plan, rivals: Rivals, baseline: str | None) -> None:
-        self.headline.value = str(headline_html(plan, rivals, baseline))
+    def draw_headline(self, plan: Plan, baselines: Sequence[Baseline], recipe: str | None) -> None:
+        self.headline.value = str(headline_html(plan, baselines, recipe))
         self.fill(inputs=inputs_html(plan))
         for handle in self._snapshots:
             handle.update(self._snapshot_html())

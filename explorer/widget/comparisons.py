@@ -1,21 +1,24 @@
 """What the widget works out after it has shown a plan: the recipes, the curve, other meshes and alternatives."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
+from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
+from explorer.plan.summary.explanation import Explanation
 from explorer.plan.summary.outline import outline_of
 from explorer.solver.arguments import default_budget
-from explorer.solver.explain import Explanation, explaining, placed_by
+from explorer.solver.baselines import baseline_of, baselines_of, recipe_plans
+from explorer.solver.explain import explaining, placed_by
 from explorer.solver.solve import least_memory, solve, solve_again
 from explorer.solver.sweeps import meshes_of
 from explorer.views.data import Data
-from explorer.views.fragments import explanation_html, rival_changes_html
-from explorer.views.rivals import RecipeShelf, Rivals, mesh_name, point, rejections
+from explorer.views.fragments import baseline_changes_html, explanation_html
+from explorer.views.tradeoffs import mesh_name, point, rejections, tradeoff
 from explorer.widget.canvas import Canvas
 from explorer.widget.worker import Job, Worker
 
@@ -33,13 +36,13 @@ class Context:
         self.canvas = canvas
         self.plan: Plan
         self.explanation: Explanation | None = None
-        self.baseline: str | None = None
+        self.compared_recipe: str | None = None
         self.all_meshes = False
         self.watched = False  # with no front end, nobody would see any of it
         self._lock = threading.RLock()
         self._explainer = Worker(on_error, after=[solver])
         self._comparer = Worker(on_error, after=[solver, self._explainer])
-        self._shelf = RecipeShelf()
+        self._recipes: dict[Hashable, Sequence[Baseline]] = {}  # by cluster and settings: no budget or pin changes them
         self._curves: dict[Hashable, list[Data]] = {}
 
     def show(self, plan: Plan, detail: str, remark: str) -> None:
@@ -47,7 +50,7 @@ class Context:
         with self._lock, self.canvas.hold_sync():
             self.plan, self.explanation, self.canvas.detail = plan, None, detail
             self.canvas.fill(explanation=remark, changes="")
-            self._draw_rivals(plan, self._shelf.known(plan))
+            self._draw_baselines(plan, self._recipes.get((plan.cluster, plan.settings), ()))
         self.refresh()
 
     def refresh(self) -> None:
@@ -64,23 +67,27 @@ class Context:
             yield plan is self.plan
 
     def _compare(self, plan: Plan) -> Job:
-        yield from self._shelf.pricing(plan)
-        rivals = self._shelf.rivals(plan)
-        changes = rival_changes_html(plan, rivals, self.baseline)
+        recipes = []
+        for recipe in recipe_plans(plan):
+            recipes.append(baseline_of(recipe))
+            yield
+        self._recipes[plan.cluster, plan.settings] = recipes
+        baselines = baselines_of(plan, self.compared_recipe)
+        changes = baseline_changes_html(plan, baselines, self.compared_recipe)
         with self._drawing(plan) as current:
             if current:
                 self.canvas.fill(changes=changes)
-                self._draw_rivals(plan, rivals)
+                self._draw_baselines(plan, baselines)
         if self.all_meshes:
             yield from self._solve_meshes(plan)
         if (key := problem_of(plan.cluster, plan.options)) not in self._curves:
             curve: list[Data] = []
             for found in _budget_sweep(plan):
                 curve = sorted([*curve, point(found)], key=lambda each: each["peak"])
-                self._draw_curve(plan, rivals, curve, pending=True)
+                self._draw_curve(plan, baselines, curve, pending=True)
                 yield
             self._curves[key] = curve
-            self._draw_curve(plan, rivals, curve, pending=False)
+            self._draw_curve(plan, baselines, curve, pending=False)
 
     def _solve_meshes(self, plan: Plan) -> Job:
         points, rejected = [], []
@@ -103,16 +110,16 @@ class Context:
                     self.canvas.fill(explanation=explanation_html(explanation, pinnable=True))
             yield
 
-    def _draw_rivals(self, plan: Plan, rivals: Rivals) -> None:
+    def _draw_baselines(self, plan: Plan, baselines: Sequence[Baseline]) -> None:
         curve = self._curves.get(problem_of(plan.cluster, plan.options))
-        self.canvas.draw_headline(plan, rivals, self.baseline)
-        self._draw_curve(plan, rivals, curve or [], pending=curve is None)
+        self.canvas.draw_headline(plan, baselines, self.compared_recipe)
+        self._draw_curve(plan, baselines, curve or [], pending=curve is None)
 
-    def _draw_curve(self, plan: Plan, rivals: Rivals, curve: list[Data], pending: bool) -> None:
+    def _draw_curve(self, plan: Plan, baselines: Sequence[Baseline], curve: list[Data], pending: bool) -> None:
         with self._drawing(plan) as current:
             if current:
                 remark = "Solving the recipes and other budgets…" if pending else ""
-                self.canvas.curve = rivals.tradeoff(plan) | {"curve": curve, "pending": remark}
+                self.canvas.curve = tradeoff(plan, baselines) | {"curve": curve, "pending": remark}
 
     def _draw_meshes(self, plan: Plan, points: list[Data], remark: str) -> None:
         ranked = sorted(points, key=lambda each: each["time"])

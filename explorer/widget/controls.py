@@ -15,7 +15,7 @@ from explorer.plan.recipe import RECIPES
 from explorer.solver.milp.space import RECOMPUTE
 from explorer.solver.sweeps import meshes_of
 from explorer.units import binary_unit, parse_bytes
-from explorer.views.rivals import mesh_name
+from explorer.views.tradeoffs import mesh_name
 
 _BEST = "the best that fits"
 _STEPS = 50  # the slider has at least this many
@@ -51,7 +51,7 @@ class Controls(widgets.VBox):
         self._report(self.mesh, "mesh", self.meshes.get)
         self._report(self.gpu, "gpu", self._gpus.get)
         self._report(self.recompute, "recompute", str)
-        self._report(self.recipe, "baseline", lambda name: None if name == _BEST else name)
+        self._report(self.recipe, "compared_recipe", lambda name: None if name == _BEST else name)
         self._report(self.all_meshes, "all_meshes", bool)
         self.unpin.on_click(lambda _: on_change(pins={}))
 

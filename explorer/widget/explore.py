@@ -102,7 +102,10 @@ class Explorer(widgets.VBox):
         self._change(pins=normalize_pins(pins, self._cluster))
 
     def _change(self, **change: Any) -> None:
-        if change.keys() & {"baseline", "all_meshes"}:  # they change what the plan is compared with, and not the plan
+        if change.keys() & {
+            "compared_recipe",
+            "all_meshes",
+        }:  # they change what the plan is compared with, and not the plan
             vars(self._context).update(change)
             self._context.refresh()
             return
@@ -128,7 +131,7 @@ class Explorer(widgets.VBox):
             detail, before, remark = packed_json(plan_data(plan)), self._context.plan, ""
             if plan.request.pins != before.request.pins:
                 self.diff = before.diff(plan)
-                remark = changes_html(self.diff, "What the change of pins did")
+                remark = changes_html(self.diff.summary, self.diff.changes, "What the change of pins did")
             yield
             self._context.show(plan, detail, remark)
             self._canvas.say("" if options is self._options else "Solving…")

@@ -6,8 +6,7 @@ import textwrap
 import warnings
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.fsdp2.pricing import MIXING
-from explorer.fsdp2.resolve import UNCHECKED, StockLayout, resolve
+from explorer.fsdp2.resolve import StockLayout, resolve
 from explorer.fsdp2.source.data_parallel import ddp_lines, fsdp_lines, mesh_lines
 from explorer.fsdp2.source.refusal import refusal
 from explorer.fsdp2.source.tensor_parallel import tensor_parallel_lines
@@ -66,7 +65,7 @@ def _names(code: str) -> set[str]:
 
 def _caveats(plan: Plan, layout: StockLayout) -> list[str]:
     """Why the source may not compute what one device does."""
-    found = [note for note in plan.notes if note == UNCHECKED or note.startswith(MIXING)]
+    found: list[str] = [note for note in plan.notes if note.code in ("tensor_parallel_unchecked", "batch_mixed")]
     samples, ranks = layout.model.dims.batch_size, math.prod(plan.cluster.shape[axis] for axis in layout.batch_axes)
     if samples % ranks:
         found.append(

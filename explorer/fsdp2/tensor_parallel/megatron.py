@@ -12,6 +12,7 @@ from explorer.fsdp2.tensor_parallel.regions import Region, region_of
 from explorer.fsdp2.tensor_parallel.sequence import split_sequence
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel, Unsplittable
 from explorer.graph.module_tree import enclosing, folded
+from explorer.notes import Note
 
 _SMALL = 1 / 16  # of the largest layer around it; a lone layer below this is not worth a collective
 Styles = dict[str, str]
@@ -40,7 +41,7 @@ def tensor_parallel(model: Model, styles: Mapping[str, str], ranks: int) -> Tens
 
 
 @cached()
-def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[str]]:
+def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[Note]]:
     """The styles, and notes on what could not be split as Megatron does."""
     paired: Styles = {}
     reasons: dict[str, str] = {}
@@ -58,11 +59,16 @@ def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[str
     if extent.sequence and "row" in styles.values():
         styles |= _sequence_styles(model, styles, ranks)
     if not styles:
-        notes.append("No module can be split by tensor parallelism, so the ranks on its axis repeat the same work.")
+        notes.append(
+            Note(
+                "No module can be split by tensor parallelism, so the ranks on its axis repeat the same work.",
+                "nothing_split",
+            )
+        )
     return styles, notes
 
 
-def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[str]]:
+def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[Note]]:
     """A user's styles. A column layer whose output can't stay split is gathered, with a note."""
     reasons: dict[str, str] = {}
     paired: Styles = {}
@@ -198,9 +204,12 @@ def _sequence_styles(model: Model, styles: Styles, ranks: int) -> Styles:
     return {}
 
 
-def _gathered_notes(styles: Styles, reasons: dict[str, str]) -> list[str]:
+def _gathered_notes(styles: Styles, reasons: dict[str, str]) -> list[Note]:
     kinds = {folded(path): reasons[path] for path in styles if styles[path] == "column_gathered" and path in reasons}
     by_reason = defaultdict(list)
     for kind, reason in kinds.items():
         by_reason[reason].append(kind)
-    return [f"The output features of {', '.join(found)} are gathered: {reason}." for reason, found in by_reason.items()]
+    return [
+        Note(f"The output features of {', '.join(layers)} are gathered: {reason}.", "output_gathered")
+        for reason, layers in by_reason.items()
+    ]

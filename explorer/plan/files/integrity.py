@@ -1,16 +1,15 @@
 """Checks that a plan read from a file hangs together, so that damage shows on loading and not in a replay."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explorer.errors import one_of, positive_int
 from explorer.graph import Graph, Operand, Value, ops
 from explorer.graph.dtypes import torch_dtype
+from explorer.plan.plan import Plan
+from explorer.program.decisions import FoldedDecisions, by_node
 from explorer.program.instructions import Buffer, Compute, Convert, Free, Program, Store, Update, Wait
 from explorer.program.pricing import OPTIMIZERS
 from explorer.sharding.layout import Layout, Mesh
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 _MAX_STREAMS = 8
 
@@ -20,12 +19,13 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(what)
 
 
-def check_plan(plan: "Plan") -> None:
+def check_plan(plan: Plan) -> None:
     one_of("optimizer", plan.settings.optimizer, OPTIMIZERS)
     positive_int("grad_accum", plan.settings.grad_accum)
     values = _check_graph(plan.graph)
     _require([program.ranks for program in plan.programs] == [(0, plan.cluster.n_gpus)], "its ranks are not the mesh's")
     _check_program(plan.program, plan.graph, values, plan.cluster.shape)
+    _check_decisions(plan.decisions, plan.graph, plan.cluster.shape)
 
 
 def _operands(arg: Any) -> list[int]:
@@ -38,8 +38,7 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
     values: dict[int, Value] = {}
     sources = {node.id: node for node in graph.nodes if node.op in ops.SOURCES}
     for index, node in enumerate(graph.nodes):
-        _require(node.id == index and bool(node.outputs) != (node.op in ops.SINKS), f"node {index} is malformed")
-        _require(all(values.get(value.id) == value for value in node.inputs), f"node {index} reads an unknown value")
+        _require(bool(node.outputs) != (node.op in ops.SINKS), f"node {index} is malformed")
         _require(
             sorted(_operands(tuple(node.args.values()))) == list(range(len(node.inputs))),
             f"node {index} has wrong operands",
@@ -79,6 +78,17 @@ def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
     )
 
 
+def _check_decisions(decisions: FoldedDecisions, graph: Graph, mesh: Mesh) -> None:
+    decided = sorted(node for block in decisions for repeat in block.repeats for node in repeat)
+    _require(not decisions or decided == list(range(len(graph.nodes))), "its decisions are not one for each node")
+    for index, (strategy, _, kept) in by_node(decisions).items():
+        node = graph.nodes[index]
+        fits = (len(strategy.inputs), len(strategy.outputs)) == (len(node.inputs), len(node.outputs))
+        _require(fits and set(kept) <= set(range(len(node.inputs))), f"node {index} has a wrong decision")
+        for layout, value in zip(strategy.inputs + strategy.outputs, node.inputs + node.outputs, strict=True):
+            _check_layout(layout, value, mesh)
+
+
 def _check_steps(convert: Convert, source: Buffer, target: Buffer, values: dict[int, Value], mesh: Mesh) -> None:
     chain = [source.layout, *(step.after for step in convert.steps)]
     _require(source.value == target.value, "a conversion has wrong buffers")
@@ -116,13 +126,10 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
             case Convert():
                 _require(instruction.tasks and 0 <= instruction.stream < _MAX_STREAMS, "a conversion is malformed")
                 for part in instruction.parts:
-                    _require(
-                        part.node in nodes and part.source in ready and not (part is not instruction and part.riders),
-                        "a conversion has wrong buffers",
-                    )
+                    _require(part.node in nodes and part.source in ready, "a conversion has wrong buffers")
                     _check_steps(part, buffers[part.source], buffers[part.target], values, mesh)
                 keys = {part.bucket_key for part in instruction.parts}
-                is_bucket = instruction.riders or instruction.staged
+                is_bucket = instruction.coalesced or instruction.staged
                 _require(not is_bucket or (len(keys) == 1 and None not in keys), "a bucket is malformed")
                 pending[instruction.target] = [part.target for part in instruction.parts]
                 if not instruction.background:

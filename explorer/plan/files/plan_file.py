@@ -1,37 +1,36 @@
-"""Plan files: one versioned JSON document. docs/plan-files.md describes it."""
+"""Reading and writing plan files. docs/plan-files.md describes them, and how to change their format."""
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
-from explorer.plan.files.codec import decoder, encode
+from explorer.formats import Document, Format
+from explorer.pauses import no_collection
+from explorer.plan.files import version_1
 from explorer.plan.files.integrity import check_plan
+from explorer.plan.files.plan_schema import PLAN
 from explorer.plan.plan import Plan
-from explorer.version import __version__
 
-FORMAT = "explorer-plan"
-# The file mirrors the fields of `Plan` and of all that it holds. To change one, raise this, migrate older documents
-# in `load`, and add a file of the new version to tests/data.
-VERSION = 1
 MAX_BYTES = 256 * 2**20
-_DAMAGE = (ExplorerError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _AGAIN = "Copy it again, or write it anew with plan.save()."
+FORMAT = Format(
+    name="explorer-plan", migrations=(version_1.to_version_2,), damaged=f"{{path}} is corrupt: {{cause}}. {_AGAIN}"
+)
 
 
-def document_of(plan: Plan) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "written_by": __version__, "plan": encode(plan)}
+@no_collection()
+def document_of(plan: Plan) -> Document:
+    return FORMAT.header() | {"plan": PLAN.encode(plan)}
 
 
 def dumps(plan: Plan) -> str:
     return json.dumps(document_of(plan), separators=(",", ":"), allow_nan=False)
 
 
-def save(plan: Plan, path: str | os.PathLike[str]) -> Path:
+def save_plan(plan: Plan, path: str | os.PathLike[str]) -> Path:
     text = dumps(plan)
     if len(text) > MAX_BYTES:
         raise ExplorerError(
@@ -41,12 +40,12 @@ def save(plan: Plan, path: str | os.PathLike[str]) -> Path:
     return write_atomically(path, text)
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
-    """Read a plan that `Plan.save` wrote. The file is data: nothing in it is run."""
+def load_plan(path: str | os.PathLike[str]) -> Plan:
     path = as_path(path)
     return plan_from(read_document(path), path)
 
 
+@no_collection()
 def read_document(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES or not path.is_file():
@@ -62,28 +61,12 @@ def read_document(path: Path) -> Any:
         raise ExplorerError(f"{path} is cut short or is not JSON ({error}). {_AGAIN}") from error
 
 
+@no_collection()
 def plan_from(document: Any, path: Path) -> Plan:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not FORMAT.matches(document):
         raise ExplorerError(f"{path} is not a plan. Pass the file that plan.save() wrote.")
-    with checking(document, path, VERSION, _AGAIN):
-        plan = decoder(Plan)(document["plan"])
+    with FORMAT.reading(document, path) as current:
+        plan = PLAN.decode(current["plan"])
         check_plan(plan)
         repr(plan)  # this reads what the checks do not: ops' arguments, and the GPU's constants
     return plan
-
-
-@contextmanager
-def checking(document: dict[str, Any], path: Path, newest: int, fix: str) -> Iterator[None]:
-    """Refuses a document that is too new, and reports what goes wrong in decoding it as damage."""
-    version = document.get("version")
-    if type(version) is int and version > newest:
-        raise ExplorerError(
-            f"{path} has format version {version}, newer than the {newest} that this Explorer reads. Upgrade Explorer."
-        )
-    try:
-        if type(version) is not int or version < 1:
-            raise ValueError("it has no format version")
-        yield
-    except _DAMAGE as error:
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        raise ExplorerError(f"{path} is corrupt: {cause[:200]}. {fix}") from error

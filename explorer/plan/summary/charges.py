@@ -1,14 +1,12 @@
 """A step's time, charged to nodes so that nothing is counted twice or left out."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from explorer.caches import cached
 from explorer.graph import Node
+from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert
 from explorer.program.simulator import Event
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 Kind = Literal["compute", "recompute", "exposed"]
 KINDS: tuple[Kind, ...] = ("compute", "recompute", "exposed")
@@ -22,7 +20,7 @@ class Charge(NamedTuple):
 
 
 @cached()
-def charges(plan: "Plan") -> list[Charge]:
+def charges(plan: Plan) -> list[Charge]:
     """They add up to `plan.step_time`. A bucket's time is shared by bytes."""
     events, buffers = plan.simulation.events, plan.program.buffers
     repeats = {"forward": plan.settings.grad_accum, "backward": plan.settings.grad_accum, "optimizer": 1}
@@ -50,7 +48,7 @@ def charges(plan: "Plan") -> list[Charge]:
     return found
 
 
-def owners(plan: "Plan", event: Event) -> list[Node]:
+def owners(plan: Plan, event: Event) -> list[Node]:
     """A weight answers for its casts, gathers and reductions. Any other conversion goes to the node that needs it."""
     nodes, instruction = plan.graph.nodes, event.instruction
     if isinstance(instruction, Compute):

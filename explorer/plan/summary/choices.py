@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from explorer.caches import cached
+from explorer.plan.plan import Plan
 from explorer.plan.summary.charges import charges
 from explorer.plan.summary.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
 from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import Compute, Convert
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 Aspect = Literal["compute", "weights", "recompute"]
 
@@ -29,7 +27,7 @@ def placed(placements: Mapping[str, str]) -> str:
 
 
 @cached()
-def choices(plan: "Plan") -> dict[tuple[str, Aspect], Choice]:
+def choices(plan: Plan) -> dict[tuple[str, Aspect], Choice]:
     """By a module's path, for its own nodes. The times add up to the step."""
     times: dict[tuple[str, Aspect], float] = defaultdict(float)
     for node, section, _, time in charges(plan):
@@ -47,7 +45,7 @@ def choices(plan: "Plan") -> dict[tuple[str, Aspect], Choice]:
     return found | {key: Choice(None, "", time) for key, time in times.items()}
 
 
-def _computing(plan: "Plan") -> dict[str, tuple[object, str]]:
+def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
     """A layer is described by the role of each axis, and any other module by how its largest tensor lies."""
     graph, program, names = plan.graph, plan.program, plan.cluster.axis_names
     axes = [axis for axis, size in enumerate(plan.cluster.shape) if size > 1]
@@ -71,7 +69,7 @@ def _computing(plan: "Plan") -> dict[str, tuple[object, str]]:
     return {module: ([layout for _, layout in found], texts[module]) for module, found in layouts.items()}
 
 
-def _storing(plan: "Plan") -> dict[str, tuple[object, str]]:
+def _storing(plan: Plan) -> dict[str, tuple[object, str]]:
     graph, program = plan.graph, plan.program
 
     def gathered(section: tuple[object, ...]) -> set[int]:
@@ -90,7 +88,7 @@ def _storing(plan: "Plan") -> dict[str, tuple[object, str]]:
     return {module: (found, max(found)[1]) for module, found in weights.items()}
 
 
-def _recomputing(plan: "Plan") -> dict[str, tuple[object, str]]:
+def _recomputing(plan: Plan) -> dict[str, tuple[object, str]]:
     def by_module(section: tuple[object, ...]) -> dict[str, set[str]]:
         found = defaultdict(set)
         for run in section:

@@ -1,10 +1,13 @@
 """What changes from one plan to another, and what each change gains."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from explorer import deferred
 from explorer.errors import ExplorerError
+from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, Choice, choices
 from explorer.plan.summary.headline import percent
@@ -16,24 +19,6 @@ if TYPE_CHECKING:
 
 _ABSENT = Choice(None, "", 0.0)
 _MOST_NAMED = 4
-
-
-class Change(NamedTuple):
-    """`gain` is the seconds of a step that go with the change, and is negative for a loss.
-
-    `what` is "compute", "weights", "recompute", "settings", or "schedule" for what no other change accounts for.
-    """
-
-    what: str
-    where: str
-    before: str
-    after: str
-    gain: float
-    modules: tuple[str, ...] = ()
-
-    @property
-    def how(self) -> str:
-        return f"{self.before} → {self.after}" if self.before != self.after else self.after
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,22 +42,11 @@ class Diff:
 
     @property
     def within_error(self) -> bool:
-        return abs(self.gain) <= self.typical_error * self.before.step_time
+        return _is_within(self.typical_error, self.before, self.after)
 
     @property
     def summary(self) -> str:
-        before, after = self.before, self.after
-        if not self.changes:
-            return f"No changes. Predicted: {format_time(after.step_time)} in {format_bytes(after.peak_memory)}."
-        share = percent(abs(self.gain) / (before.step_time or 1))
-        text = (
-            f"Predicted step time {format_time(before.step_time)} → {format_time(after.step_time)} "
-            f"({share} {'less' if self.gain >= 0 else 'more'}), "
-            f"peak memory {format_bytes(before.peak_memory)} → {format_bytes(after.peak_memory)}."
-        )
-        if self.within_error:
-            text += f" The difference is within the typical error of {self.typical_error:.0%}, so measure both."
-        return text
+        return summary_of(self.before, self.after, self.changes, self.typical_error)
 
     def table(self) -> "pd.DataFrame":
         import pandas as pd
@@ -87,10 +61,25 @@ class Diff:
         return "\n".join([self.summary, *lines])
 
     def _repr_html_(self) -> str:
-        from explorer.views.fragments import changes_html
-        from explorer.views.markup import styled
+        return deferred.styled(deferred.changes_html(self.summary, self.changes))
 
-        return styled(changes_html(self))
+
+def _is_within(error: float, before: Plan | Baseline, after: Plan | Baseline) -> bool:
+    return abs(before.step_time - after.step_time) <= error * before.step_time
+
+
+def summary_of(before: Plan | Baseline, after: Plan | Baseline, changes: Sequence[Change], typical_error: float) -> str:
+    if not changes:
+        return f"No changes. Predicted: {format_time(after.step_time)} in {format_bytes(after.peak_memory)}."
+    gain = before.step_time - after.step_time
+    text = (
+        f"Predicted step time {format_time(before.step_time)} → {format_time(after.step_time)} "
+        f"({percent(abs(gain) / (before.step_time or 1))} {'less' if gain >= 0 else 'more'}), "
+        f"peak memory {format_bytes(before.peak_memory)} → {format_bytes(after.peak_memory)}."
+    )
+    if _is_within(typical_error, before, after):
+        text += f" The difference is within the typical error of {typical_error:.0%}, so measure both."
+    return text
 
 
 def saving(gain: float) -> str:

@@ -1,14 +1,13 @@
 """What to say first about a plan."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from explorer.graph import ops
+from explorer.plan.baseline import Baseline
+from explorer.plan.plan import Plan, Request
 from explorer.plan.summary import rates
 from explorer.plan.summary.sentence import sentence
 from explorer.units import format_bytes, format_time
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 
 class Figure(NamedTuple):
@@ -21,7 +20,7 @@ def percent(share: float) -> str:
     return f"{share:.{0 if abs(share) >= 0.1 else 1}%}"
 
 
-def figures(plan: "Plan") -> list[Figure]:
+def figures(plan: Plan) -> list[Figure]:
     budget = format_bytes(plan.memory_budget)
     exposed = plan.exposed_comm_time / (plan.step_time or 1)
     found = [
@@ -43,7 +42,7 @@ def _rate(rate: float) -> str:
     return f"{rate:,.{0 if rate >= 100 else 2}f}"
 
 
-def assumptions(plan: "Plan") -> str:
+def assumptions(plan: Plan) -> str:
     graph, settings = plan.graph, plan.settings
     stored = sorted({parameter.dtype for parameter in graph.parameters.values()})
     matmuls = sorted({node.dtype for node in graph.nodes if node.op == ops.MATMUL or node.op in ops.CONVOLUTIONS})
@@ -60,20 +59,20 @@ def assumptions(plan: "Plan") -> str:
         parts.append("compiled")
     if plan.request.target == "fsdp2":
         parts.append("stock PyTorch only")
-    parts.append(f"priced as {recipe_name(plan)}" if plan.gap is None else f"solver gap {plan.gap:.1%}")
+    parts.append(f"priced as {recipe_name(plan.request)}" if plan.gap is None else f"solver gap {plan.gap:.1%}")
     return ", ".join(parts)
 
 
-def recipe_name(plan: "Plan") -> str:
-    how = plan.request.recompute
-    return str(plan.request.recipe) + (f" with {how} recomputation" if how in ("selective", "full") else "")
+def recipe_name(priced: Request | Baseline) -> str:
+    how = priced.recompute
+    return str(priced.recipe) + (f" with {how} recomputation" if how in ("selective", "full") else "")
 
 
-def title(plan: "Plan") -> str:
+def title(plan: Plan) -> str:
     return f"{plan.graph.name} on {plan.cluster}"
 
 
-def headline_text(plan: "Plan") -> str:
+def headline_text(plan: Plan) -> str:
     lines = [title(plan), sentence(plan), "Predicted, not measured:"]
     lines += [f"  {figure.label:<22} {figure.value} ({figure.detail})" for figure in figures(plan)]
     return "\n".join([*lines, f"Settings: {assumptions(plan)}", *(f"Note: {note}" for note in plan.notes)])

@@ -2,17 +2,14 @@
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from explorer.caches import cached
 from explorer.graph import Graph, ops
 from explorer.hardware.work import work_of
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
+from explorer.plan.plan import Plan
 
 
-def samples(plan: "Plan") -> int | None:
+def samples(plan: Plan) -> int | None:
     """In one optimizer step, or None where no input has a batch dim."""
     for given in plan.graph.inputs.values():
         if given.batch_dim is not None:
@@ -20,12 +17,12 @@ def samples(plan: "Plan") -> int | None:
     return None
 
 
-def tokens(plan: "Plan") -> int | None:
+def tokens(plan: Plan) -> int | None:
     """In one optimizer step: the size of the largest batch of sequences that an embedding looks up, or None."""
     return tokens_in(plan.graph) * plan.settings.grad_accum or None
 
 
-def mfu(plan: "Plan") -> float:
+def mfu(plan: Plan) -> float:
     """The model's FLOPs over those that the GPUs could do in a step, at their dense peak for each dtype.
 
     Recomputation does not count, nor does the masked half of causal attention.

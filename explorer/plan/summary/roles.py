@@ -4,15 +4,13 @@ Layers are told apart by their ops and how those connect, never by a name.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from explorer.caches import cached
 from explorer.graph import Graph, Node, ops
+from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Store
 from explorer.sharding.layout import Layout
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 DATA, TENSOR, SEQUENCE, REPLICATED = "data parallel", "tensor parallel", "sequence split", "replicated"
 CHEAP = "elementwise ops"
@@ -95,7 +93,7 @@ def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
     return found
 
 
-def node_layouts(plan: "Plan") -> dict[int, Layout]:
+def node_layouts(plan: Plan) -> dict[int, Layout]:
     """By node: how its first output lies, or the tensor that leaves through it."""
     program = plan.program
     buffers = dict(program.sources)
@@ -111,7 +109,7 @@ def split_axes(layout: Layout) -> set[int]:
     return {axis for axes in layout.dims for axis in axes}
 
 
-def weight_uses(plan: "Plan") -> Iterator[Use]:
+def weight_uses(plan: Plan) -> Iterator[Use]:
     graph, buffers, weights = plan.graph, plan.program.buffers, anatomy_of(plan.graph).weights
     batches = [
         (i.batch_dim, graph.nodes[i.node].shape[i.batch_dim]) for i in graph.inputs.values() if i.batch_dim is not None

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from explorer.caches import cached
+from explorer.plan.plan import Plan
 from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.roles import (
     CHEAP,
@@ -19,9 +19,6 @@ from explorer.plan.summary.roles import (
 )
 from explorer.program.instructions import Compute
 
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
-
 _WORTH_SAYING = 0.1  # of the weights, or of a part's
 _MINOR_PART = 0.01  # of the weights
 
@@ -32,14 +29,14 @@ def listed(words: Iterable[str]) -> str:
 
 
 @cached()
-def sentence(plan: "Plan") -> str:
+def sentence(plan: Plan) -> str:
     uses = list(weight_uses(plan))
     clauses = [*_parallelism(plan, uses), _storage(plan, uses), *_recomputation(plan)]
     text = ", ".join(clauses) if plan.cluster.n_gpus > 1 else ", ".join(["one GPU", *_recomputation(plan)])
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def _over(plan: "Plan", what: str, where: Mapping[int, str]) -> str:
+def _over(plan: Plan, what: str, where: Mapping[int, str]) -> str:
     """Axes of which the same is said are said together."""
     axes = defaultdict(list)
     for axis, text in sorted(where.items(), key=lambda item: (bool(item[1]), item[0])):
@@ -48,7 +45,7 @@ def _over(plan: "Plan", what: str, where: Mapping[int, str]) -> str:
     return f"{what} {first}" + (f" (and {' and '.join(others)})" if others else "")
 
 
-def _parallelism(plan: "Plan", uses: list[Use]) -> list[str]:
+def _parallelism(plan: Plan, uses: list[Use]) -> list[str]:
     parts = anatomy_of(plan.graph).parts
     uses = [use for use in uses if use.node.id in parts] or uses
     by_part: dict[str, list[Use]] = defaultdict(list)
@@ -80,7 +77,7 @@ def _share(uses: list[Use], axis: int, role: str) -> float:
     return sum(use.size for use in uses if use.roles[axis] == role) / (sum(use.size for use in uses) or 1)
 
 
-def _storage(plan: "Plan", uses: list[Use]) -> str:
+def _storage(plan: Plan, uses: list[Use]) -> str:
     """Tensor parallelism already says that its weights are split, so this is about those that are gathered."""
     graph = plan.graph
     in_place = {(use.parameter.id, axis) for use in uses for axis, role in enumerate(use.roles) if role == TENSOR}
@@ -107,7 +104,7 @@ def _storage(plan: "Plan", uses: list[Use]) -> str:
     return _over(plan, "weights replicated", dict.fromkeys(copies, "")) if copies else "no weights gathered"
 
 
-def _recomputation(plan: "Plan") -> list[str]:
+def _recomputation(plan: Plan) -> list[str]:
     graph, program = plan.graph, plan.program
     again = [run for run in program.backward if isinstance(run, Compute) and run.recomputed and run.tasks]
     if not again:

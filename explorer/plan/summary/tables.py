@@ -2,23 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from explorer.graph import ops
+from explorer.plan.plan import Plan
 from explorer.plan.summary.roles import node_layouts
 from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Wait
-
-if TYPE_CHECKING:
-    from explorer.plan.plan import Plan
 
 _COLLECTIVE_COLUMNS = (
     "kind axes bytes time exposed_before exposed limited_by moves start phase tensor node tensors".split()
 )
 
 
-def node_table(plan: "Plan") -> pd.DataFrame:
+def node_table(plan: Plan) -> pd.DataFrame:
     """`time` is the node's own kernel, casts and copies; a parameter's is its optimizer step."""
     layouts, names = node_layouts(plan), plan.cluster.axis_names
     times: dict[tuple[int, str], float] = defaultdict(float)
@@ -60,7 +57,7 @@ def node_table(plan: "Plan") -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def collective_table(plan: "Plan") -> pd.DataFrame:
+def collective_table(plan: Plan) -> pd.DataFrame:
     """`exposed_before` is what a blocking call would expose. `moves` is how many ops run between its start and wait."""
     graph, program = plan.graph, plan.program
     moves: dict[int, int] = {}
@@ -99,11 +96,11 @@ def collective_table(plan: "Plan") -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
 
 
-def memory_table(plan: "Plan") -> pd.DataFrame:
+def memory_table(plan: Plan) -> pd.DataFrame:
     rows = [(time, *sizes, sum(sizes)) for time, sizes in plan.simulation.memory]
     return pd.DataFrame(rows, columns=["time", *MEMORY_KINDS, "total"])
 
 
-def sweep_table(plans: Sequence["Plan"]) -> pd.DataFrame:
+def sweep_table(plans: Sequence[Plan]) -> pd.DataFrame:
     figures = ("memory_budget", "peak_memory", "step_time", "exposed_comm_time", "gap")
     return pd.DataFrame([{"mesh": p.cluster.mesh} | {name: getattr(p, name) for name in figures} for p in plans])

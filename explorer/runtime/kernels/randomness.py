@@ -15,7 +15,7 @@ def seed_of(*key: object) -> int:
 
 
 def random_kernel(
-    node: Node, local: Local, device: torch.device, step: Callable[[], int], as_one_device: bool
+    node: Node, local: Local, device: torch.device, seed: Callable[[], int], as_one_device: bool
 ) -> Kernel:
     """With `as_one_device` each rank draws the whole tensor and keeps its part, so that a check has an answer."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -26,7 +26,7 @@ def random_kernel(
     def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         state = generator.get_state()  # the user's own draws go on from where they were
         try:
-            generator.manual_seed(seed_of(step(), drawn_by, corner))
+            generator.manual_seed(seed_of(seed(), drawn_by, corner))
             return draw(tensors)
         finally:
             generator.set_state(state)

@@ -1,6 +1,7 @@
 """The unsharded step, and how far a sharded one is from it."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,7 +41,7 @@ def unsharded_step(
             else:
                 local = Local.whole(node)
                 kernel = (
-                    random_kernel(node, local, device, step.__int__, True)
+                    random_kernel(node, local, device, partial(int, step), as_one_device=True)
                     if is_random(node)
                     else kernel_for(node, local, device)
                 )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from explorer import deferred
 from explorer.errors import positive_int
 from explorer.plan.plan import Plan
 from explorer.plan.summary.headline import Figure, title
@@ -153,9 +154,7 @@ class Run(Measured, Reported):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file, with the plan in it and no tensors, that `explorer.load` reads."""
-        from explorer.runtime.replay.run_file import save
-
-        return save(self, path)
+        return deferred.save_run(self, path)
 
     def __repr__(self) -> str:
         lines = [self.title, self.sentence, *(f"  {f.label:<33} {f.value} ({f.detail})" for f in self.figures)]

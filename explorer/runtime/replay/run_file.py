@@ -1,53 +1,54 @@
-"""Result files: what a replay measured, with its plan, as one versioned JSON document. See docs/replay.md."""
+"""Run files: what a replay measured, with its plan, as one versioned JSON document. See docs/plan-files.md."""
 
 import json
 import os
-from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path, write_atomically
-from explorer.plan.files.codec import decoder, encode
-from explorer.plan.files.plan_file import MAX_BYTES, checking, document_of, plan_from, read_document
+from explorer.formats import Document, Format
+from explorer.plan.files.plan_file import MAX_BYTES, document_of, plan_from, read_document
+from explorer.plan.files.version_1 import named, untagged
 from explorer.plan.plan import Plan
-from explorer.runtime.replay.run import Run
-from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
-from explorer.version import __version__
+from explorer.runtime.replay.run import Measured, Run
+from explorer.schema import AMOUNT, ANY_FLOAT, FLAG, INTEGER, TEXT, choice, nullable, record, sequence
+from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Span, Timeline
 
-FORMAT = "explorer-run"
-# To change `Result`, raise this, migrate older documents in `_run_from`, and add a new file to tests/data.
-VERSION = 1
-
-
-@dataclass
-class Result:
-    """The fields of a `Run` that are saved. The last two are numbers that may be negative or not finite, or None."""
-
-    mode: Literal["all_ranks", "one_rank"]
-    device: str
-    tf32: bool
-    step_time: float
-    step_times: tuple[float, ...]
-    peak_memory: int
-    timeline: Timeline
-    warnings: tuple[str, ...]
-    torch_version: str
-    loss: Any
-    max_error: Any
-
-    def check(self) -> None:
-        if not all(number is None or type(number) in (int, float) for number in (self.loss, self.max_error)):
-            raise ValueError("the loss or its error is not a number")
-        for span in self.timeline:
-            if span.kind not in COMPUTE_KINDS + COMM_KINDS or span.end < span.start:
-                raise ValueError(f"its timeline has {span!r:.120}")
+_SPAN = record(Span, node=TEXT, kind=choice(*COMPUTE_KINDS, *COMM_KINDS), start=AMOUNT, end=AMOUNT, nbytes=INTEGER)
+MEASURED = record(
+    Measured,
+    mode=choice("all_ranks", "one_rank"),
+    device=TEXT,
+    tf32=FLAG,
+    step_time=AMOUNT,
+    step_times=sequence(AMOUNT),
+    peak_memory=INTEGER,
+    timeline=record(Timeline, spans=sequence(_SPAN), duration=AMOUNT),
+    warnings=sequence(TEXT),
+    torch_version=TEXT,
+    loss=nullable(ANY_FLOAT),
+    max_error=nullable(ANY_FLOAT),
+)
 
 
-def save(run: Run, path: str | os.PathLike[str]) -> Path:
-    result = Result(**{field.name: getattr(run, field.name) for field in fields(Result)})
-    document = {"format": FORMAT, "version": VERSION, "written_by": __version__}
-    document |= {"run": encode(result), "plan": document_of(run.plan)}
+def _to_version_2(document: Document) -> Document:
+    """Version 1 tagged records with class names, and wrote spans as arrays. The plan inside has its own version."""
+    run = untagged(document["run"])
+    spans = [named("node kind start end nbytes", span) for span in run["timeline"]["spans"]]
+    run["timeline"] = untagged(run["timeline"]) | {"spans": spans}
+    run |= {key: run[key]["value"] for key in ("loss", "max_error") if isinstance(run[key], dict)}  # not finite
+    return document | {"run": run}
+
+
+FORMAT = Format(
+    name="explorer-run",
+    migrations=(_to_version_2,),
+    damaged="{path} is corrupt: {cause}. Copy it again, or replay the plan anew.",
+)
+
+
+def save_run(run: Run, path: str | os.PathLike[str]) -> Path:
+    document = FORMAT.header() | {"run": MEASURED.encode(run), "plan": document_of(run.plan)}
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     if len(text) > MAX_BYTES:
         raise ExplorerError(
@@ -58,15 +59,19 @@ def save(run: Run, path: str | os.PathLike[str]) -> Path:
 
 
 def load(path: str | os.PathLike[str]) -> Plan | Run:
-    """Read a plan that `Plan.save` wrote, or a replay's result. The file is data: nothing in it is run."""
+    """Read a plan or a replay's result, as any release saved it. The file is data: nothing in it is run.
+
+    Example:
+        >>> path = plan.save("plan.json")
+        >>> explorer.load(path).placements == plan.placements
+        True
+    """
     path = as_path(path)
     document = read_document(path)
-    is_run = isinstance(document, dict) and document.get("format") == FORMAT
-    return _run_from(document, path) if is_run else plan_from(document, path)
-
-
-def _run_from(document: dict[str, Any], path: Path) -> Run:
-    with checking(document, path, VERSION, "Copy it again, or replay the plan anew."):
-        result, plan = decoder(Result)(document["run"]), document["plan"]
-        result.check()
-    return Run(**vars(result), plan=plan_from(plan, path))
+    if not FORMAT.matches(document):
+        return plan_from(document, path)
+    with FORMAT.reading(document, path) as current:
+        measured, plan = MEASURED.decode(current["run"]), current["plan"]
+        if any(span.end < span.start for span in measured.timeline):
+            raise ValueError("its timeline has a span that ends before it starts")
+    return Run(**vars(measured), plan=plan_from(plan, path))

@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 
 
 class Stepper(Executor):
+    """An executor that holds its own sources and optimizer. `micro_steps` counts those that it has run."""
+
     def __init__(self, plan: Plan, device: torch.device, weights: "Weights | None" = None, **options: Any) -> None:
         super().__init__(plan, device, **options)
+        self.micro_steps = 0
         for node, buffer in self.program.sources.items():
             self.slots[buffer] = part_of_value(self.graph, self.graph.nodes[node], self.box(buffer), device, weights)
             if self.graph.nodes[node].op == "output_gradient":  # so the micro-steps' gradients average
@@ -32,6 +35,7 @@ class Stepper(Executor):
         for _ in range(self.plan.settings.grad_accum):
             self.slots = {buffer: self.slots[buffer] for buffer in self.program.sources.values()}
             self.results.clear()
+            self.seed = self.micro_steps
             for buffer in self.program.reserved:
                 size = self.program.buffers[buffer].nbytes
                 self.slots[buffer] = torch.empty(size, dtype=torch.uint8, device=self.device)

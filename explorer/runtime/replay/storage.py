@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from explorer.program.instructions import Compute, Convert, Free, Instruction, Wait
-from explorer.runtime.executor import Executor, T
+from explorer.runtime.executor import T
 from explorer.runtime.kernels.compiled import Region
+from explorer.runtime.replay.stepper import Stepper
 
 
 class _Allocations(TorchFunctionMode):
@@ -43,7 +44,7 @@ class StorageWatcher:
     A background conversion may be at its fullest at any time between its start and its wait, and counts so.
     """
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Stepper) -> None:
         self._executor, self._micro_step = executor, -1
         self._held: dict[int, tuple[int, int]] = {}
         self._users: Counter[tuple[int, int]] = Counter()

@@ -15,8 +15,8 @@ import numpy as np
 
 from explorer.graph import Node, Value, ops
 from explorer.program.bucket_sizes import Overhead, Sizing, flat_bytes
+from explorer.program.decisions import Decisions
 from explorer.program.instructions import Task
-from explorer.program.lowering import Decisions
 from explorer.program.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy

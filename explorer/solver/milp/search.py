@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from explorer.plan.candidate import Found, OutOfTime
+from explorer.plan.candidate import Candidate, OutOfTime
 from explorer.program.arrange import arrange
 from explorer.program.lowering import lower
 from explorer.program.pricing import Pricer
@@ -22,7 +22,7 @@ _MISLED = 1.05
 
 class _Attempt(NamedTuple):
     choice: Choice
-    found: Found
+    found: Candidate
     lean: bool
     thorough: bool
 
@@ -41,7 +41,7 @@ class Search:
         bound = self.milp.bound(math.inf, same_samples=len(self.pricer.mesh) - 1)
         return bound if bound < math.inf else 0.0
 
-    def fastest(self, budget: float, deadline: float = math.inf) -> Found:
+    def fastest(self, budget: float, deadline: float = math.inf) -> Candidate:
         """The fastest plan within the budget, or else the smallest."""
         milp, attempts = self.milp, self._attempts(budget, deadline)
         found = [attempt.found for attempt in attempts]
@@ -90,7 +90,7 @@ class Search:
             limit = min(limit, milp.peak(choice, lean)) - (found.peak - budget) * 2**attempt
         return None
 
-    def _near_the_least(self, budget: float, deadline: float, *, alone: bool) -> list[Found]:
+    def _near_the_least(self, budget: float, deadline: float, *, alone: bool) -> list[Candidate]:
         """The smallest plan. If it stands `alone` and fits, the fastest with the same memory in the MILP too."""
         milp = self.milp
         try:
@@ -107,9 +107,10 @@ class Search:
                 return [self._scheduled(choice, budget), replace(found, gap=choice.gap)]
         return [found]
 
-    def _scheduled(self, choice: Choice, budget: float) -> Found:
-        program = arrange(lower(self.space.windows, self.problem.decisions(choice.solution), self.pricer), budget)
+    def _scheduled(self, choice: Choice, budget: float) -> Candidate:
+        windows, decisions = self.space.windows, self.problem.decisions(choice.solution)
+        program = arrange(lower(windows, decisions, self.pricer), budget)
         simulation = simulate(program, self.pricer.settings.grad_accum)
         if simulation.step_time > choice.objective * _MISLED:  # then the gap within the model proves little
             choice = replace(choice, objective=simulation.step_time)
-        return Found(program, simulation, choice.gap)
+        return Candidate(windows=windows, decisions=decisions, program=program, simulation=simulation, gap=choice.gap)

@@ -1,0 +1,48 @@
+"""What a plan's reader should be told, with a code for a program to tell notes apart by."""
+
+from typing import Literal
+
+# Plan files hold these, and docs/solving.md says what each means. Add to them, and rename none.
+Code = Literal[
+    "batch_mixed",
+    "batch_too_small",
+    "budget_over_gpu",
+    "communication_bound",
+    "experts_not_searched",
+    "gpu_unmeasured",
+    "host_bound",
+    "kernels_extrapolated",
+    "link_extrapolated",
+    "network_assumed",
+    "nothing_split",
+    "other",
+    "output_gathered",
+    "scale_extrapolated",
+    "slow_dtype",
+    "tensor_parallel_unchecked",
+    "tf32_no_effect",
+    "tf32_unsolved",
+    "unaligned_matmul",
+    "unknown_op",
+]
+
+
+class Note(str):
+    """One of `plan.notes`: a string with a `code`. A release may reword the text, and keeps the code.
+
+    Example:
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 16}), recipe="fsdp")
+        >>> next(note for note in plan.notes if note.code == "network_assumed")
+        'The network is assumed to be 3200 Gb/s per node. Pass Cluster(..., network=) to set yours.'
+    """
+
+    code: Code
+
+    def __new__(cls, text: str, code: Code = "other") -> "Note":
+        note = super().__new__(cls, text)
+        note.code = code
+        return note
+
+    @property
+    def text(self) -> str:
+        return str(self)

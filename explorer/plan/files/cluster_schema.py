@@ -1,0 +1,60 @@
+"""A cluster in a plan file, with every constant that the plan was priced by."""
+
+from collections.abc import Callable
+from typing import Any
+
+from explorer.hardware import GPU, Cluster
+from explorer.hardware.constants import Kernels, Links
+from explorer.hardware.network import Span
+from explorer.hardware.timings import Timings
+from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Schema, mapping, nullable, pair, record, sequence
+
+
+def _constants(make: Callable[..., Any], keys: str) -> Schema:
+    fields: dict[str, Any] = dict.fromkeys(keys.split(), AMOUNT)
+    return record(make, **fields)
+
+
+_KERNELS = _constants(
+    Kernels,
+    """launch clock sustained efficiency memory_efficiency write_cost tile_penalty prologue wave split throttle
+    throttle_after attention_efficiency stream_efficiency host""",
+)
+_LINKS = _constants(
+    Links,
+    """base hop efficiency flush switch_efficiency gather_copy reduce_copy small_penalty direct_hop network_efficiency
+    network_hop network_chunk network_flush network_flush_chunk network_small_penalty network_tiny_penalty
+    tree_efficiency tree_hops compute_slowdown""",
+)
+_POINTS = sequence(pair(AMOUNT, AMOUNT))
+_TIMINGS = record(
+    Timings, kind=TEXT, span=record(Span, ranks=INTEGER, nodes=INTEGER), points=_POINTS, link=AMOUNT, network=AMOUNT
+)
+_GPU = record(
+    GPU,
+    name=TEXT,
+    memory=INTEGER,
+    memory_bandwidth=AMOUNT,
+    fp32_tflops=AMOUNT,
+    tf32_tflops=nullable(AMOUNT),
+    fp16_tflops=nullable(AMOUNT),
+    bf16_tflops=nullable(AMOUNT),
+    link=AMOUNT,
+    network=AMOUNT,
+    sms=INTEGER,
+    kernels=_KERNELS,
+    links=_LINKS,
+    measured=sequence(TEXT),
+    corrections=sequence(pair(TEXT, AMOUNT)),
+    stream_times=_POINTS,
+    timings=sequence(_TIMINGS),
+    synchronous=FLAG,
+)
+CLUSTER = record(
+    Cluster,
+    gpu=_GPU,
+    mesh=mapping(TEXT, INTEGER),
+    gpus_per_node=INTEGER,
+    network=nullable(AMOUNT),
+    link=nullable(AMOUNT),
+)

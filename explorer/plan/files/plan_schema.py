@@ -1,0 +1,73 @@
+"""A plan in a file of the current version."""
+
+from typing import Any
+
+from explorer.notes import Note
+from explorer.plan.baseline import Baseline, Change
+from explorer.plan.files.cluster_schema import CLUSTER
+from explorer.plan.files.graph_schema import GRAPH
+from explorer.plan.files.program_schema import DECISIONS, PROGRAM
+from explorer.plan.plan import Plan, Request
+from explorer.plan.recipe import Recipe
+from explorer.program.pricing import StepSettings
+from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Field, either, mapping, nullable, number, record, sequence
+
+
+def _plan(known_baselines: tuple[Baseline, ...] | None, **fields: Any) -> Plan:
+    plan = Plan(**fields)
+    object.__setattr__(plan, "known_baselines", known_baselines)
+    return plan
+
+
+_TEXTS = sequence(TEXT)
+_RECIPE = record(
+    Recipe,
+    units=nullable(_TEXTS),
+    reshard_after_forward=either((bool, FLAG), otherwise=_TEXTS),
+    replicate=_TEXTS,
+    shard=nullable(_TEXTS),
+    tensor_axis=nullable(TEXT),
+    tensor_parallel=nullable(mapping(TEXT, TEXT)),
+    checkpoint=_TEXTS,
+    selective_checkpoint=_TEXTS,
+    name=TEXT,
+)
+_REQUEST = record(
+    Request,
+    memory_budget=INTEGER,
+    recipe=nullable(either((str, TEXT), otherwise=_RECIPE)),
+    recompute=TEXT,
+    pins=mapping(TEXT, mapping(TEXT, TEXT)),
+    exhaustive=FLAG,
+    target=TEXT,
+)
+_SETTINGS = record(
+    StepSettings, tf32=FLAG, optimizer=TEXT, reduce_dtype=nullable(TEXT), grad_accum=INTEGER, compile=FLAG
+)
+_BASELINE = record(
+    Baseline,
+    recipe=nullable(TEXT),
+    recompute=TEXT,
+    step_time=AMOUNT,
+    exposed_comm_time=AMOUNT,
+    peak_memory=INTEGER,
+    changes=nullable(
+        sequence(record(Change, what=TEXT, where=TEXT, before=TEXT, after=TEXT, gain=number(), modules=_TEXTS))
+    ),
+)
+PLAN = record(
+    _plan,
+    graph=GRAPH,
+    cluster=CLUSTER,
+    settings=_SETTINGS,
+    request=_REQUEST,
+    programs=sequence(PROGRAM),
+    step_time=AMOUNT,
+    exposed_comm_time=AMOUNT,
+    peak_memory=INTEGER,
+    gap=nullable(AMOUNT),
+    notes=sequence(record(Note, text=TEXT, code=TEXT)),
+    recipe=nullable(_RECIPE),
+    decisions=DECISIONS,
+    baselines=Field(nullable(sequence(_BASELINE)), default=None, attribute="known_baselines"),
+)

@@ -1,0 +1,75 @@
+"""A program in a plan file, and the decisions that it was lowered from."""
+
+from typing import Any
+
+from explorer.program.decisions import BlockDecisions, NodeDecision
+from explorer.program.instructions import Buffer, Compute, Convert, Free, Program, Store, Task, Update, Wait
+from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Field, choice, mapping, pair, record, sequence, tagged
+from explorer.sharding.conversion import Step
+from explorer.sharding.layout import Layout
+from explorer.sharding.strategy import Strategy
+
+_INTEGERS = sequence(INTEGER)
+_LAYOUT = record(Layout, dims=sequence(_INTEGERS), units=_INTEGERS, partial=_INTEGERS)
+_TASKS = sequence(
+    record(Task, kind=TEXT, time=AMOUNT, link=choice("", "node", "network"), axes=_INTEGERS, nbytes=INTEGER)
+)
+_STEP = record(
+    Step,
+    kind=choice("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "slice", "mask"),
+    axes=_INTEGERS,
+    before=_LAYOUT,
+    after=_LAYOUT,
+)
+_CONVERT_FIELDS: dict[str, Any] = {
+    "node": INTEGER,
+    "source": INTEGER,
+    "target": INTEGER,
+    "steps": sequence(_STEP),
+    "wire_dtype": TEXT,
+    "dtype": TEXT,
+    "stream": INTEGER,
+    "overwrites": FLAG,
+    "scratch": INTEGER,
+    "tasks": _TASKS,
+    "limit": choice("dependency", "memory", "collective"),
+    "staged": FLAG,
+}
+_CONVERT = record(Convert, **_CONVERT_FIELDS, coalesced=Field(sequence(record(Convert, **_CONVERT_FIELDS)), default=()))
+_COMPUTE = record(
+    Compute, node=INTEGER, inputs=_INTEGERS, outputs=_INTEGERS, exchange=_INTEGERS, recomputed=FLAG, tasks=_TASKS
+)
+_INSTRUCTION = tagged(
+    "do",
+    {
+        "compute": (Compute, _COMPUTE),
+        "convert": (Convert, _CONVERT),
+        "wait": (Wait, record(Wait, buffer=INTEGER)),
+        "store": (Store, record(Store, node=INTEGER, buffer=INTEGER, tasks=_TASKS)),
+        "free": (Free, record(Free, buffer=INTEGER)),
+        "update": (Update, record(Update, node=INTEGER, tasks=_TASKS)),
+    },
+)
+_BUFFER = record(
+    Buffer,
+    value=INTEGER,
+    layout=_LAYOUT,
+    nbytes=INTEGER,
+    kind=choice("weights", "gradients", "optimizer", "activations", "buffers"),
+)
+PROGRAM = record(
+    Program,
+    ranks=pair(INTEGER, INTEGER),
+    buffers=sequence(_BUFFER),
+    sources=mapping(INTEGER, INTEGER),
+    optimizer_bytes=INTEGER,
+    accumulator_bytes=INTEGER,
+    slowdown=AMOUNT,
+    forward=sequence(_INSTRUCTION),
+    backward=sequence(_INSTRUCTION),
+    optimizer=sequence(_INSTRUCTION),
+    reserved=_INTEGERS,
+)
+_STRATEGY = record(Strategy, inputs=sequence(_LAYOUT), outputs=sequence(_LAYOUT), exchange=_INTEGERS)
+_NODE_DECISION = record(NodeDecision, strategy=_STRATEGY, recomputed=FLAG, kept=_INTEGERS)
+DECISIONS = sequence(record(BlockDecisions, nodes=sequence(_NODE_DECISION), repeats=sequence(_INTEGERS)))

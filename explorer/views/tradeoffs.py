@@ -1,0 +1,31 @@
+"""Plans and their baselines as the points of a plot of time against memory."""
+
+from collections.abc import Iterable
+
+from explorer.hardware import Cluster
+from explorer.plan.baseline import Baseline
+from explorer.plan.plan import Plan
+from explorer.plan.summary.headline import recipe_name
+from explorer.plan.summary.sentence import sentence
+from explorer.views.data import Data
+
+
+def tradeoff(plan: Plan, baselines: Iterable[Baseline]) -> Data:
+    recipes = [_figures(each) | {"text": recipe_name(each), "recipe": each.recipe} for each in baselines if each.recipe]
+    return {"current": point(plan), "budget": plan.memory_budget, "recipes": recipes}
+
+
+def point(plan: Plan) -> Data:
+    return _figures(plan) | {"name": mesh_name(plan.cluster.mesh), "budget": plan.memory_budget, "text": sentence(plan)}
+
+
+def _figures(priced: Plan | Baseline) -> Data:
+    return {"time": priced.step_time, "exposed": priced.exposed_comm_time, "peak": priced.peak_memory}
+
+
+def rejections(rejected: Iterable[tuple[Cluster, str]]) -> str:
+    return " ".join(f"On {mesh_name(cluster.mesh)}, {why.splitlines()[0].rstrip('.')}." for cluster, why in rejected)
+
+
+def mesh_name(mesh: dict[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in mesh.items())

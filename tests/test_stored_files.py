@@ -1,0 +1,87 @@
+"""Files that earlier releases wrote. They are never written again, and every release must pass these tests."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import explorer
+from tests.helpers import TOLERANCE, one_device, replay_all
+from tests.stored_models import batch_of, model_of
+from tests.test_torch_source import on_torchrun
+from tests.training import assert_same_step, call, check_on
+
+DATA = Path(__file__).parent / "data"
+PLANS = {path.stem: path for path in sorted(DATA.glob("plan-v*-*.json"))}
+RUNS = sorted(DATA.glob("run-v*.json"))
+CALIBRATIONS = sorted(DATA.glob("calibration-v*.json"))
+
+
+def model_for(stem):
+    return model_of(stem.rpartition("-")[2])
+
+
+@pytest.mark.parametrize("stem", PLANS)
+def test_a_stored_plan_opens_whole_and_is_drawn(stem, tmp_path):
+    plan, stored = explorer.load(PLANS[stem]), json.loads(PLANS[stem].read_text())["plan"]
+    assert (plan.step_time, plan.peak_memory, plan.gap) == (stored["step_time"], stored["peak_memory"], stored["gap"])
+    assert plan.simulation.step_time == pytest.approx(plan.step_time) and plan.memory().total.max() == plan.peak_memory
+    assert list(plan.notes) == [note if isinstance(note, str) else note["text"] for note in stored["notes"]]
+    assert plan.placements.keys() == dict(model_for(stem).named_parameters()).keys()
+    report = plan.to_html(tmp_path / "report.html").read_text()
+    assert plan.graph.name in report and "vs. best recipe" in report
+    again = explorer.load(plan.save(tmp_path / "plan.json"))
+    assert (again.program, again.cluster, again.options) == (plan.program, plan.cluster, plan.options)
+    assert (again.recipe, repr(again)) == (plan.recipe, repr(plan))
+
+
+def test_the_stored_plans_replay():
+    for stem, run in zip(PLANS, replay_all([explorer.load(path) for path in PLANS.values()]), strict=True):
+        assert run.max_error <= TOLERANCE and 3 < run.loss < 6, stem
+
+
+def loss_of(model, batch):
+    output = call(model, **batch)
+    return getattr(output, "loss", output)
+
+
+def trains_as_one_device(stem):
+    plan, reference = explorer.load(PLANS[stem]), model_for(stem)
+    model = explorer.parallelize(reference, plan)
+    for batch in (batch_of(1), batch_of(2, 7, 12)):  # as captured, and at a shape that the plan is carried over to
+        assert_same_step(model, reference, partial(loss_of, batch=batch))
+
+
+def test_the_stored_plans_train():
+    check_on(4, *(partial(trains_as_one_device, stem) for stem in PLANS))
+
+
+def test_source_from_the_stored_recipes_matches_one_device(tmp_path):
+    cases = {}
+    for stem, path in PLANS.items():
+        if (plan := explorer.load(path)).recipe:
+            model, batch = model_for(stem), batch_of(1)
+            job = {"model": model, "batch": batch, "one_device": one_device(model, (), batch), "sums": False}
+            cases[stem] = plan, job | {"mesh": dict(plan.cluster.mesh), "source": plan.to_torch()}
+    errors = {stem: result["error"] for stem, result in on_torchrun(cases, tmp_path).items()}
+    assert "plan-v1-recipe" in errors and max(errors.values()) <= TOLERANCE, errors
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
+def test_a_stored_run_opens_whole_and_is_drawn(path, tmp_path):
+    run, stored = explorer.load(path), json.loads(path.read_text())["run"]
+    for name in ("mode", "device", "step_time", "peak_memory", "loss", "max_error"):
+        assert getattr(run, name) == stored[name]
+    assert len(run.timeline) == len(stored["timeline"]["spans"]) and run.compute_time > 0
+    assert "Largest misses" in run.to_html(tmp_path / "run.html").read_text()
+    again = explorer.load(run.save(tmp_path / "run.json"))
+    assert (again.timeline, again.plan.program, repr(again)) == (run.timeline, run.plan.program, repr(run))
+
+
+@pytest.mark.parametrize("path", CALIBRATIONS, ids=lambda path: path.stem)
+def test_a_stored_calibration_gives_its_measured_times(path):
+    cluster, stored = explorer.Cluster(path, {"dp": 2}), json.loads(path.read_text())
+    largest = max((row for row in stored["collectives"] if row["kind"] == "all_gather"), key=lambda row: row["nbytes"])
+    assert cluster.collective_time("all_gather", largest["nbytes"], "dp") == pytest.approx(largest["seconds"])
+    assert cluster.gpu.memory == stored["memory"]
