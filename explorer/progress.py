@@ -13,6 +13,8 @@ _shown = threading.Lock()  # held by the outermost work, which alone has a bar
 
 
 class Progress:
+    """How far the work has come."""
+
     def __init__(self) -> None:
         self.done = 0
         self.stage = ""

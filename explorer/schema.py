@@ -13,7 +13,7 @@ _REQUIRED = object()
 
 
 class Schema(NamedTuple):
-    """`encode` gives plain JSON data. `decode` takes such data back, or raises `Damage`."""
+    """A value's layout in a file. `encode` gives plain JSON data. `decode` takes such data back, or raises `Damage`."""
 
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]

@@ -143,7 +143,7 @@ def random_decisions(graph, cluster, rng):
     """The windows, with any strategy for each node, any recomputation, and any copies kept."""
     space = _every_choice(graph, cluster)
     chosen = {node: s for options in space.options for node, s in rng.choice(options).strategies.items()}
-    strategies = [chosen[twin] for twin in space.grouping.twin]
+    strategies = [chosen[node] for node in space.grouping.representative]
     recomputed = {node for node in space.recompute if rng.random() < 0.5}
     kept = {(value, window) for value in graph.producer for window in range(len(space.windows)) if rng.random() < 0.5}
     return space.windows, Decisions(strategies, recomputed, kept)

@@ -108,7 +108,7 @@ def _gradients(plan, device, **options):
 
 def _in_line_and_on_streams(plan, device):
     late = explorer.Communication(all_gather=Late(), reduce_scatter=Late())
-    return [_gradients(plan, device, communication=late, alone=alone) for alone in (True, False)]
+    return [_gradients(plan, device, communication=late, fake_peers=fake_peers) for fake_peers in (True, False)]
 
 
 def test_background_streams_give_what_one_stream_gives(plan):
@@ -116,7 +116,7 @@ def test_background_streams_give_what_one_stream_gives(plan):
 
 
 def _eager_and_compiled(plan, device):
-    return [_gradients(each, device, alone=True) for each in (plan, compiled(plan))]
+    return [_gradients(each, device, fake_peers=True) for each in (plan, compiled(plan))]
 
 
 def test_compiled_kernels_give_what_eager_ones_give(plan):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import explorer
 from explorer import ExplorerError
-from explorer.training.writing import Draft
+from explorer.training.writing import StagedFiles
 from tests.helpers import Step, h100s, mlp
 from tests.training import (
     LLAMA,
@@ -126,7 +126,10 @@ def a_failed_export_keeps_the_old_files(plan, folder):
     assert len(before) > 3
     with torch.no_grad():
         model.net[0].weight.mul_(2)
-    for owner, name in ((Draft, "append"), (type(folder), "replace")):  # while writing, and while moving into place
+    for owner, name in (
+        (StagedFiles, "append"),
+        (type(folder), "replace"),
+    ):  # while writing, and while moving into place
         real, calls = getattr(owner, name), []
 
         def third_fails(*args, real=real, calls=calls):

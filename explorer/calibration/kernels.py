@@ -28,7 +28,7 @@ _QUEUED = 10  # calls between two marks on a GPU
 
 
 class Bench:
-    """`seconds` is about how long all of its measurements take together."""
+    """The kernel timings of one device. `seconds` is about how long all of its measurements take together."""
 
     def __init__(self, device: torch.device, seconds: float) -> None:
         self.device, self.clock, self.cuda = device, Clock(device), device.type == "cuda"

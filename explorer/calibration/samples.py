@@ -10,7 +10,7 @@ from explorer.capture.trace import capture
 from explorer.graph import Graph
 
 
-class _Attention(nn.Module):
+class _AttentionModel(nn.Module):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.q, self.k, self.v = (nn.Parameter(torch.empty(shape)) for _ in range(3))
@@ -61,7 +61,7 @@ def _captured(build: Callable[[], nn.Module], dtype: torch.dtype, shape: tuple[i
 
 def attention(dtype: torch.dtype, batch: int, heads: int, length: int, width: int) -> Graph:
     shape = batch, heads, length, width
-    return _captured(lambda: _Attention(shape), dtype, shape)
+    return _captured(lambda: _AttentionModel(shape), dtype, shape)
 
 
 def rows(dtype: torch.dtype, batch: int, length: int, width: int) -> Graph:

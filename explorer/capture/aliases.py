@@ -16,6 +16,8 @@ SAME = "same"
 
 @dataclass(frozen=True)
 class View:
+    """One view op, which can be taken of a base, or undone to write into it."""
+
     op: str
     args: dict[str, Any]
     shape: tuple[int, ...]
@@ -49,6 +51,8 @@ class View:
 
 @dataclass
 class Slot:
+    """The value that a traced tensor holds now, and the slot that it is a view of, if any."""
+
     value: Value
     base: "Slot | None" = None
     view: View | None = None

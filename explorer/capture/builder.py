@@ -15,6 +15,8 @@ Meta = tuple[Sequence[int], str]  # shape and dtype
 
 
 class Builder:
+    """The nodes recorded so far."""
+
     def __init__(self, provenance: Provenance) -> None:
         self.provenance = provenance
         self.nodes: list[Node] = []

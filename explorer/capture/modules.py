@@ -13,7 +13,7 @@ Versions = list[tuple[torch.Tensor, int]]
 
 
 class ModuleLog:
-    """Make it inside `lent`, which takes its hooks off again."""
+    """The calls of each module during one trace. Make it inside `lent`, which takes its hooks off again."""
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -18,6 +18,8 @@ _CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
 
 
 class Place(NamedTuple):
+    """Where one op came from."""
+
     phase: Literal["forward", "backward"]
     module: str
     source: str
@@ -46,6 +48,8 @@ def _stack() -> Iterable[tuple[FrameType, int]]:
 
 
 class Provenance:
+    """The module that is running, and the forward op behind each node of autograd."""
+
     def __init__(self) -> None:
         self.modules = [""]
         self.backward = False

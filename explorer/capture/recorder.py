@@ -23,7 +23,7 @@ Rewrite = Callable[["Recorder", Any, dict[str, Any]], Any]
 
 # They say where a tensor lives, which the runtime decides.
 _PLACE_ARGS = {"layout", "pin_memory", "non_blocking", "generator"}
-_IRREGULAR_TWINS = {
+_IRREGULAR_FUNCTIONAL = {
     aten.bernoulli_.float: aten.bernoulli.p,
     aten.normal_.default: aten.normal_functional.default,
     aten._index_put_impl_.default: aten.index_put.default,
@@ -31,6 +31,8 @@ _IRREGULAR_TWINS = {
 
 
 class Recorder(TorchDispatchMode):
+    """The dispatch mode that turns each op into a node."""
+
     def __init__(self, builder: Builder, fake_mode: FakeTensorMode, rewrites: Mapping[Any, Rewrite]) -> None:
         super().__init__()
         self.builder = builder
@@ -157,14 +159,16 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags:
             self._view(func.overloadpacket.__name__[:-1], func, named, func(**named))
             return target
-        twin = _functional_twin(func)
-        if twin is None or len(written) > 1 or not isinstance(target, torch.Tensor):
+        functional = _functional_form(func)
+        if functional is None or len(written) > 1 or not isinstance(target, torch.Tensor):
             raise ExplorerError(
                 f"{func} writes to its arguments, and has no form that returns the result instead. "
                 "Use an op that returns new tensors."
             )
         with self:
-            result = twin(**{arg.name: named[arg.name] for arg in twin._schema.arguments if arg.name in named})
+            result = functional(
+                **{arg.name: named[arg.name] for arg in functional._schema.arguments if arg.name in named}
+            )
         if target.shape != result.shape:  # an empty `out=`
             target.resize_(result.shape)
             self.hold(target, self.read(result))
@@ -194,10 +198,10 @@ def _is_composite(func: Op) -> bool:
 
 
 @cache
-def _functional_twin(func: Op) -> Op | None:
+def _functional_form(func: Op) -> Op | None:
     """`add` for `add_` and for `add(out=)`."""
-    if func in _IRREGULAR_TWINS:
-        return _IRREGULAR_TWINS[func]
+    if func in _IRREGULAR_FUNCTIONAL:
+        return _IRREGULAR_FUNCTIONAL[func]
     name = func.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, func.namespace), name, None)
@@ -206,5 +210,12 @@ def _functional_twin(func: Op) -> Op | None:
         place = _PLACE_ARGS | {"dtype", "device"}
         return [f"{arg.type} {arg.name}" for arg in op._schema.arguments if not arg.is_out and arg.name not in place]
 
-    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((twin for twin in twins if not twin._schema.is_mutable and inputs(twin) == inputs(func)), None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next(
+        (
+            functional
+            for functional in overloads
+            if not functional._schema.is_mutable and inputs(functional) == inputs(func)
+        ),
+        None,
+    )

@@ -90,13 +90,13 @@ def _selected(table: Mapping[str, dict[Any, Any]], names: Collection[str]) -> di
     return {op: function for name in table if name in names for op, function in table[name].items()}
 
 
-class Trace:
+class Recording:
     """One call of a model under the recorder, and the tensors that enter and leave it.
 
     After `record`, `output` is what the model returned, with meta tensors, and `losses` has the loss's names in it.
 
     Args:
-        rewrites: Trace with only these, as an earlier graph was. By default with all.
+        rewrites: Recording with only these, as an earlier graph was. By default with all.
     """
 
     def __init__(

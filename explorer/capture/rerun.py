@@ -17,7 +17,10 @@ from explorer.graph.modules import Resize
 
 
 class Retrace:
-    """`capture` traces the forward of the model that it is given, on the arguments of the first trace."""
+    """A graph's way to trace its model's forward again.
+
+    `capture` traces the forward of the model that it is given, on the arguments of the first trace.
+    """
 
     def __init__(self, model: nn.Module, capture: Callable[[nn.Module], Graph]) -> None:
         self._model, self._capture = _skeleton(model, {}), capture
@@ -43,14 +46,14 @@ class Retrace:
 def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
     """New modules around the same tensors, so that sharding or hooking either model leaves the other alone."""
     if id(module) not in made:
-        twin = made[id(module)] = object.__new__(type(module))
-        vars(twin).update(
+        clone = made[id(module)] = object.__new__(type(module))
+        vars(clone).update(
             {
                 key: item.copy() if isinstance(item, dict | set) and key[0] == "_" else item
                 for key, item in vars(module).items()
             }
         )
-        twin._modules.update(
+        clone._modules.update(
             {name: _skeleton(child, made) for name, child in module._modules.items() if child is not None}
         )
     return made[id(module)]

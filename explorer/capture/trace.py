@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from explorer.capture.model_state import check_model
-from explorer.capture.recording import Trace
+from explorer.capture.recording import Recording
 from explorer.capture.rerun import Retrace
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
@@ -44,10 +44,10 @@ def capture(
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise ExplorerError("args must be a tuple and kwargs a dict, as in capture(model, (x,), {'labels': y}).")
-    trace = Trace(model, None if compute_dtype is None else parse_dtype("compute_dtype", compute_dtype))
-    trace.record(args, dict(kwargs or {}), loss_fn, training, keep_outputs)
-    graph = trace.graph(batch_dims)
+    recording = Recording(model, None if compute_dtype is None else parse_dtype("compute_dtype", compute_dtype))
+    recording.record(args, dict(kwargs or {}), loss_fn, training, keep_outputs)
+    graph = recording.graph(batch_dims)
     options: dict[str, Any] = {"loss_fn": loss_fn, "compute_dtype": compute_dtype, "batch_dims": batch_dims}
-    again = partial(capture, args=args, kwargs=kwargs, training=False, keep_outputs=keep_outputs, **options)
-    graph.rerun = Retrace(model, again)
+    capture_forward = partial(capture, args=args, kwargs=kwargs, training=False, keep_outputs=keep_outputs, **options)
+    graph.rerun = Retrace(model, capture_forward)
     return graph

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from explorer.fsdp2.resolve import checkpointable
-from explorer.fsdp2.structure import Model
+from explorer.fsdp2.structure import ModelStructure
 from explorer.fsdp2.tensor_parallel.megatron import Extent, megatron
 from explorer.graph import ops
 from explorer.graph.dtypes import itemsize
-from explorer.graph.module_tree import Tree, enclosing, folded
+from explorer.graph.module_tree import ModuleTree, enclosing, folded
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
 from explorer.program.pricing import OPTIMIZERS, StepSettings
@@ -28,7 +28,7 @@ class Saving(NamedTuple):
     checkpoints: tuple[tuple[str, bool], ...]
 
 
-def layouts(model: Model, cluster: Cluster) -> Iterator[Recipe]:
+def layouts(model: ModelStructure, cluster: Cluster) -> Iterator[Recipe]:
     """Each use of the axes: any one may be the tensor axis, and the outermost of the others may replicate."""
     axes = [name for name, size in cluster.mesh.items() if size > 1]
     for tensor in [None, *axes[::-1]]:
@@ -38,7 +38,7 @@ def layouts(model: Model, cluster: Cluster) -> Iterator[Recipe]:
                 yield Recipe(replicate=tuple(data[:count]), tensor_axis=tensor)
 
 
-def variations(model: Model, cluster: Cluster, recipe: Recipe, aspect: str) -> list[Recipe]:
+def variations(model: ModelStructure, cluster: Cluster, recipe: Recipe, aspect: str) -> list[Recipe]:
     """The recipe with other "units", or with other "styles"."""
     tree = model.tree
     if aspect == "styles":
@@ -56,7 +56,7 @@ def variations(model: Model, cluster: Cluster, recipe: Recipe, aspect: str) -> l
     return [replace(recipe, units=found) for found in units if found != tree.globs(blocks)]
 
 
-def checkpoint_choices(tree: Tree, recipe: Recipe, recompute: str) -> list[tuple[tuple[str, bool], ...]]:
+def checkpoint_choices(tree: ModuleTree, recipe: Recipe, recompute: str) -> list[tuple[tuple[str, bool], ...]]:
     """From none to whole blocks. In between are a block's cheap modules, alone and with each of its larger parts."""
     if recompute == "none" or not tree.graph.training:
         return [()]
@@ -89,27 +89,27 @@ def checkpoint_choices(tree: Tree, recipe: Recipe, recompute: str) -> list[tuple
     return list(dict.fromkeys(choices))
 
 
-def with_savings(tree: Tree, recipe: Recipe, lean: Saving, fast: Saving, count: int) -> Recipe:
-    """The first `count` blocks, whose memory is held the longest, do as `lean` does. The others do as `fast`."""
+def with_savings(tree: ModuleTree, recipe: Recipe, smaller: Saving, faster: Saving, count: int) -> Recipe:
+    """The first `count` blocks, whose memory is held the longest, do as `smaller` does. The others do as `faster`."""
     if count >= len(tree.repeats):
-        fast = lean
+        faster = smaller
     first = set(tree.repeats[:count])
-    modules = [item for item in lean.checkpoints if enclosing(item[0], first) is not None]
-    modules += [item for item in fast.checkpoints if enclosing(item[0], first) is None]
+    modules = [item for item in smaller.checkpoints if enclosing(item[0], first) is not None]
+    modules += [item for item in faster.checkpoints if enclosing(item[0], first) is None]
     recipe = replace(
         recipe,
         checkpoint=tree.globs([path for path, selective in modules if not selective]),
         selective_checkpoint=tree.globs([path for path, selective in modules if selective]),
     )
-    if lean.reshards is None or lean.reshards == fast.reshards:
-        return recipe if lean.reshards is None else replace(recipe, reshard_after_forward=lean.reshards)
+    if smaller.reshards is None or smaller.reshards == faster.reshards:
+        return recipe if smaller.reshards is None else replace(recipe, reshard_after_forward=smaller.reshards)
     units = tree.blocks if recipe.units is None else tree.select("units", recipe.units)
     boundary = tree.modules[tree.repeats[count]].calls[0].start
-    chosen = [path for path in units if (lean if tree.modules[path].calls[0].start < boundary else fast).reshards]
+    chosen = [path for path in units if (smaller if tree.modules[path].calls[0].start < boundary else faster).reshards]
     return replace(recipe, reshard_after_forward=tree.globs(chosen))
 
 
-def least_state(model: Model, cluster: Cluster, settings: StepSettings, recipe: Recipe) -> float:
+def least_state(model: ModelStructure, cluster: Cluster, settings: StepSettings, recipe: Recipe) -> float:
     """A bound from below on the weights, gradients and optimizer state of one GPU."""
     graph, copies = model.graph, 2 + OPTIMIZERS[settings.optimizer][0]
     sizes = (

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from explorer.caches import cached
-from explorer.fsdp2.resolve import StockLayout
-from explorer.fsdp2.schedule import stock_program
+from explorer.fsdp2.resolve import ResolvedRecipe
+from explorer.fsdp2.schedule import with_torch_schedule
 from explorer.fsdp2.strategies import strategies_of, weight_layout
-from explorer.fsdp2.structure import Model
-from explorer.fsdp2.units import Habits, Unit
+from explorer.fsdp2.structure import ModelStructure
+from explorer.fsdp2.units import TorchBehaviour, Unit
 from explorer.graph import Node, ops
 from explorer.graph.module_tree import enclosing
 from explorer.notes import Note
@@ -27,53 +27,53 @@ from explorer.sharding.strategy import Strategy
 _MATMULS = (ops.MATMUL, "aten.convolution.default")
 
 
-def priced(layout: StockLayout, pricer: Pricer, pins: Mapping[int, tuple[Pin, ...]]) -> Candidate:
+def priced(resolved: ResolvedRecipe, pricer: Pricer, pins: Mapping[int, tuple[Pin, ...]]) -> Candidate:
     """Lower the recipe's strategies, rewrite the draft to FSDP2's or DDP's schedule, and simulate that."""
-    cuts = _cuts(layout)
+    cuts = _cuts(resolved)
     segment_at = {cut: index for index, cut in enumerate(cuts)}
-    windows, read = _windows(layout.model, cuts)
-    recomputed, saved, inside = _checkpointed(layout, segment_at)
-    strategies = strategies_of(layout, pricer.cluster, pins)
+    windows, read = _windows(resolved.model, cuts)
+    recomputed, saved, inside = _checkpointed(resolved, segment_at)
+    strategies = strategies_of(resolved, pricer.cluster, pins)
     # Autograd keeps the converted tensor that an op read. A checkpoint keeps only those that it was given.
     decisions = Decisions(strategies, recomputed, read - inside)
-    draft, units = lower(windows, decisions, pricer), _units(layout, segment_at, pricer.mesh)
-    habits = Habits(
-        data_axes=layout.data_axes,
-        tensor_axis=layout.tensor_axis,
-        is_ddp=layout.is_ddp,
+    draft, units = lower(windows, decisions, pricer), _units(resolved, segment_at, pricer.mesh)
+    behaviour = TorchBehaviour(
+        data_axes=resolved.data_axes,
+        tensor_axis=resolved.tensor_axis,
+        is_ddp=resolved.is_ddp,
         cached=saved,
-        detours=_detours(layout, strategies, pricer.mesh),
-        lingering=_lingering(layout, strategies),
+        detours=_detours(resolved, strategies, pricer.mesh),
+        lingering=_lingering(resolved, strategies),
     )
-    program = stock_program(draft, windows, units, habits)
-    expressible = not pins or strategies == strategies_of(layout, pricer.cluster, {})
+    program = with_torch_schedule(draft, windows, units, behaviour)
+    expressible = not pins or strategies == strategies_of(resolved, pricer.cluster, {})
     return Candidate(
         windows=windows,
         decisions=_as_run(decisions, draft, units),
         program=program,
         simulation=simulate(program, pricer.settings.grad_accum),
-        recipe=layout.recipe if expressible else None,
-        notes=(*layout.notes, *_mixing_notes(layout)),
+        recipe=resolved.recipe if expressible else None,
+        notes=(*resolved.notes, *_mixing_notes(resolved)),
     )
 
 
-def _cuts(layout: StockLayout) -> tuple[int, ...]:
+def _cuts(resolved: ResolvedRecipe) -> tuple[int, ...]:
     """The positions in the forward at which a unit or a checkpoint starts or ends."""
-    tree = layout.model.tree
-    spans = [tree.span(call) for path in (*layout.units, *layout.checkpoints) for call in tree.modules[path].calls]
+    tree = resolved.model.tree
+    spans = [tree.span(call) for path in (*resolved.units, *resolved.checkpoints) for call in tree.modules[path].calls]
     return tuple(sorted({0, len(tree.forward), *(edge for span in spans for edge in (span.start, span.stop))}))
 
 
 def _checkpointed(
-    layout: StockLayout, segment_at: Mapping[int, int]
+    resolved: ResolvedRecipe, segment_at: Mapping[int, int]
 ) -> tuple[set[int], dict[int, list[int]], set[tuple[int, int]]]:
     """The nodes that run again; by segment, those that a selective checkpoint saves; and each value that is made
     inside a checkpoint, with its window."""
-    model, tree = layout.model, layout.model.tree
+    model, tree = resolved.model, resolved.model.tree
     recomputed: set[int] = set()
     saved: dict[int, list[int]] = {}
     inside: set[tuple[int, int]] = set()
-    for path, selective in layout.checkpoints.items():
+    for path, selective in resolved.checkpoints.items():
         for span in map(tree.span, tree.modules[path].calls):
             nodes, segment = tree.forward[span.start : span.stop], segment_at[span.start]
             selected = [node.id for node in _selected(nodes)] if selective else []
@@ -84,24 +84,24 @@ def _checkpointed(
     return recomputed, saved, inside
 
 
-def _units(layout: StockLayout, segment_at: Mapping[int, int], mesh: Mesh) -> list[Unit]:
+def _units(resolved: ResolvedRecipe, segment_at: Mapping[int, int], mesh: Mesh) -> list[Unit]:
     """The root, and then the others in the order in which they are entered."""
-    model, graph, tree = layout.model, layout.model.graph, layout.model.tree
-    spans = {path: tree.span(tree.modules[path].calls[0]) for path in layout.units}
+    model, graph, tree = resolved.model, resolved.model.graph, resolved.model.tree
+    spans = {path: tree.span(tree.modules[path].calls[0]) for path in resolved.units}
     units = {"": Unit(first=0, last=max(len(segment_at) - 2, 0), reshards=False, has_input_gradient=False)}
-    for path in sorted(layout.units, key=lambda path: (spans[path].start, -spans[path].stop, path)):
+    for path in sorted(resolved.units, key=lambda path: (spans[path].start, -spans[path].stop, path)):
         if span := spans[path]:
             start = tree.modules[path].calls[0].start
             inputs = (value.id for node in tree.nodes(path) for value in node.inputs if value.id < start)
             units[path] = Unit(
                 first=segment_at[span.start],
                 last=segment_at[span.stop] - 1,
-                reshards=path in layout.resharded,
+                reshards=path in resolved.resharded,
                 has_input_gradient=any(v in model.learned and graph.producer[v].op != "parameter" for v in inputs),
             )
     for name, parameter in graph.parameters.items():
         node = graph.nodes[parameter.node]
-        units[enclosing(name, units) or ""].weights.append((node, weight_layout(layout, node, mesh)))
+        units[enclosing(name, units) or ""].weights.append((node, weight_layout(resolved, node, mesh)))
     return list(units.values())
 
 
@@ -113,7 +113,7 @@ def _as_run(decisions: Decisions, draft: Draft, units: list[Unit]) -> Decisions:
 
 
 @cached()
-def _windows(model: Model, cuts: tuple[int, ...]) -> tuple[list[Window], set[tuple[int, int]]]:
+def _windows(model: ModelStructure, cuts: tuple[int, ...]) -> tuple[list[Window], set[tuple[int, int]]]:
     """The windows of a forward that is cut at these positions, and each value that one of them reads."""
     windows = windows_of(model.graph, [model.tree.forward[start:stop] for start, stop in pairwise(cuts)] or [[]])
     return windows, {
@@ -121,28 +121,28 @@ def _windows(model: Model, cuts: tuple[int, ...]) -> tuple[list[Window], set[tup
     }
 
 
-def _detours(layout: StockLayout, strategies: list[Strategy], mesh: Mesh) -> dict[int, tuple[int, Layout]]:
+def _detours(resolved: ResolvedRecipe, strategies: list[Strategy], mesh: Mesh) -> dict[int, tuple[int, Layout]]:
     """Where a block's result is gathered, its gradient is cut; and the block's last row layer gathers it again."""
-    plan, graph, axis, found = layout.tensor_parallel, layout.model.graph, layout.tensor_axis, {}
-    if plan is None or axis is None or not plan.exits:
+    tp, graph, axis, found = resolved.tensor_parallel, resolved.model.graph, resolved.tensor_axis, {}
+    if tp is None or axis is None or not tp.exits:
         return {}
-    rows = {layer.node.id for layer in plan.layers if layer.node.outputs[0].id in plan.sequence_values}
+    rows = {layer.node.id for layer in tp.layers if layer.node.outputs[0].id in tp.sequence_values}
     for node in graph.nodes:
         if node.op == ops.MATMUL and node.origin in rows:
-            gradient, dim = node.inputs[0], plan.sequence_dim
+            gradient, dim = node.inputs[0], tp.sequence_dim
             source, whole = graph.producer[gradient.id], strategies[node.id].inputs[0]
             if len(gradient.shape) == 3 and strategies[source.id].outputs[source.outputs.index(gradient)] == whole:
                 found[node.id] = 0, whole.with_dim(dim, (*whole.dims[dim], axis), 1, gradient.shape[dim], mesh)
     return found
 
 
-def _lingering(layout: StockLayout, strategies: list[Strategy]) -> dict[int, int]:
+def _lingering(resolved: ResolvedRecipe, strategies: list[Strategy]) -> dict[int, int]:
     """`loss_parallel` takes the cross entropy's gradient in steps, which hold one more tensor of the logits' size."""
-    graph = layout.model.graph
+    graph = resolved.model.graph
     return {
         node.id: graph.producer[graph.nodes[node.origin].inputs[0].id].id
-        for node in (graph.nodes if layout.tensor_parallel else ())
-        if node.origin is not None and layout.tensor_axis in strategies[node.id].exchange
+        for node in (graph.nodes if resolved.tensor_parallel else ())
+        if node.origin is not None and resolved.tensor_axis in strategies[node.id].exchange
     }
 
 
@@ -151,8 +151,8 @@ def _selected(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.op in _MATMULS][::2] + [node for node in nodes if node.op == ops.ATTENTION]
 
 
-def _mixing_notes(layout: StockLayout) -> list[Note]:
-    if not layout.batch_axes or (node := next(iter(layout.model.mixed.values()), None)) is None:
+def _mixing_notes(resolved: ResolvedRecipe) -> list[Note]:
+    if not resolved.batch_axes or (node := next(iter(resolved.model.mixed.values()), None)) is None:
         return []
     where = f"{ops.short_name(node.op)} at {node.source}"
     text = (

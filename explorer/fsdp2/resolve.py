@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 
 from explorer.errors import ExplorerError
-from explorer.fsdp2.structure import Model, model_of
+from explorer.fsdp2.structure import ModelStructure, structure_of
 from explorer.fsdp2.tensor_parallel.megatron import Extent, checked, megatron, tensor_parallel
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Graph
-from explorer.graph.module_tree import Tree, enclosing
+from explorer.graph.module_tree import ModuleTree, enclosing
 from explorer.hardware import Cluster
 from explorer.notes import Note
 from explorer.plan.recipe import Recipe
@@ -22,8 +23,10 @@ _UNCHECKED = Note(
 
 
 @dataclass(frozen=True)
-class StockLayout:
-    """Axes are known by their index, and those of size 1 are left out.
+class ResolvedRecipe:
+    """A recipe as module paths and mesh axes.
+
+    Axes are known by their index, and those of size 1 are left out.
 
     Attributes:
         recipe: The same, with no default left in it.
@@ -32,7 +35,7 @@ class StockLayout:
         is_ddp: Whether DistributedDataParallel runs it, and not `fully_shard`.
     """
 
-    model: Model
+    model: ModelStructure
     recipe: Recipe
     replicate: tuple[int, ...]
     shard: tuple[int, ...]
@@ -58,9 +61,9 @@ def compute_dtype_of(graph: Graph) -> str | None:
 
 def resolve(
     graph: Graph, cluster: Cluster, settings: StepSettings, recipe: Recipe | str, recompute: str
-) -> StockLayout:
+) -> ResolvedRecipe:
     recipe = Recipe.named(recipe, cluster) if isinstance(recipe, str) else recipe
-    model = model_of(graph)
+    model = structure_of(graph)
     tree, mesh, names = model.tree, cluster.shape, cluster.axis_names
     replicate = sorted(map(cluster.axis_index, recipe.replicate))
     tensor = [] if recipe.tensor_axis is None else [cluster.axis_index(recipe.tensor_axis)]
@@ -69,19 +72,9 @@ def resolve(
     if idle := [names[axis] for axis in rest if axis not in shard and mesh[axis] > 1]:
         raise ExplorerError(f"the Recipe has no use for the axis {idle[0]!r}. Add it to replicate or to shard.")
 
-    styles: dict[str, str] = {}
-    notes: list[Note] = []
     ranks = mesh[tensor[0]] if tensor else 1
-    if recipe.tensor_parallel is not None:
-        given = {
-            path: s for name, s in recipe.tensor_parallel.items() for path in tree.select("tensor_parallel", [name])
-        }
-        styles, notes = checked(model, given, ranks) if ranks > 1 else ({}, [])
-    elif ranks > 1:
-        styles, notes = megatron(model, ranks, Extent())
-
-    if styles and graph.rerun is None:
-        notes = [*notes, _UNCHECKED]
+    styles, notes = _styles(model, recipe, ranks)
+    batch_axes, batch_notes = _batch_axes(cluster, replicate + shard, model.dims.batch_size)
 
     is_ddp = not (styles or recipe.units or any(mesh[axis] > 1 for axis in shard) or compute_dtype_of(graph))
     is_ddp &= {settings.reduce_dtype} <= {None, *(parameter.dtype for parameter in graph.parameters.values())}
@@ -93,16 +86,6 @@ def resolve(
         raise ExplorerError(f"reshard_after_forward names {strays[0]!r}, which is not a unit. Add it to units.")
     resharded.intersection_update(units)
 
-    batch_axes: list[int] = []
-    samples = model.dims.batch_size
-    for axis in sorted(replicate + shard):
-        if 1 < mesh[axis] <= samples:
-            batch_axes.append(axis)
-            samples //= mesh[axis]
-        elif mesh[axis] > 1:
-            text = f"The batch is too small to split over {names[axis]!r}, whose ranks repeat the same work."
-            notes = [*notes, Note(text, "batch_too_small")]
-
     explicit = replace(
         recipe,
         units=tree.globs(units),
@@ -113,23 +96,47 @@ def resolve(
         checkpoint=tree.globs([path for path, selective in checkpoints.items() if not selective]),
         selective_checkpoint=tree.globs([path for path, selective in checkpoints.items() if selective]),
     )
-    return StockLayout(
-        model,
-        explicit,
-        tuple(axis for axis in replicate if mesh[axis] > 1),
-        tuple(axis for axis in shard if mesh[axis] > 1),
-        tuple(batch_axes),
-        tensor[0] if styles else None,
-        tensor_parallel(model, styles, ranks) if styles else None,
-        units,
-        resharded,
-        checkpoints,
-        is_ddp,
-        tuple(notes),
+    return ResolvedRecipe(
+        model=model,
+        recipe=explicit,
+        replicate=tuple(axis for axis in replicate if mesh[axis] > 1),
+        shard=tuple(axis for axis in shard if mesh[axis] > 1),
+        batch_axes=tuple(batch_axes),
+        tensor_axis=tensor[0] if styles else None,
+        tensor_parallel=tensor_parallel(model, styles, ranks) if styles else None,
+        units=units,
+        resharded=resharded,
+        checkpoints=checkpoints,
+        is_ddp=is_ddp,
+        notes=(*notes, *batch_notes),
     )
 
 
-def _checkpoints(tree: Tree, recipe: Recipe, recompute: str) -> dict[str, bool]:
+def _styles(model: ModelStructure, recipe: Recipe, ranks: int) -> tuple[dict[str, str], list[Note]]:
+    """Each split module's style, by path: the recipe's own, or else Megatron's."""
+    select = partial(model.tree.select, "tensor_parallel")
+    given = {path: style for name, style in (recipe.tensor_parallel or {}).items() for path in select([name])}
+    if ranks == 1:
+        return {}, []
+    styles, notes = megatron(model, ranks, Extent()) if recipe.tensor_parallel is None else checked(model, given, ranks)
+    return styles, [*notes, _UNCHECKED] if styles and model.graph.rerun is None else notes
+
+
+def _batch_axes(cluster: Cluster, data_axes: list[int], samples: int) -> tuple[list[int], list[Note]]:
+    """Those of the axes, outermost first, that the batch has samples enough for."""
+    axes, notes = [], []
+    for axis in sorted(data_axes):
+        name, size = cluster.axis_names[axis], cluster.shape[axis]
+        if 1 < size <= samples:
+            axes.append(axis)
+            samples //= size
+        elif size > 1:
+            text = f"The batch is too small to split over {name!r}, whose ranks repeat the same work."
+            notes.append(Note(text, "batch_too_small"))
+    return axes, notes
+
+
+def _checkpoints(tree: ModuleTree, recipe: Recipe, recompute: str) -> dict[str, bool]:
     found = dict.fromkeys(tree.select("checkpoint", recipe.checkpoint), False)
     found |= dict.fromkeys(tree.select("selective_checkpoint", recipe.selective_checkpoint), True)
     if recompute in ("selective", "full"):
@@ -144,7 +151,7 @@ def _checkpoints(tree: Tree, recipe: Recipe, recompute: str) -> dict[str, bool]:
     return found
 
 
-def checkpointable(tree: Tree, paths: Collection[str], selective: bool) -> dict[str, bool]:
+def checkpointable(tree: ModuleTree, paths: Collection[str], selective: bool) -> dict[str, bool]:
     """Those of the modules that can be checkpointed, and whether selectively. One that can't be that is so fully."""
     return {
         path: selective and tree.why_not_checkpointed(path, True) is None
@@ -153,7 +160,7 @@ def checkpointable(tree: Tree, paths: Collection[str], selective: bool) -> dict[
     }
 
 
-def _units(tree: Tree, recipe: Recipe, checkpoints: Collection[str]) -> list[str]:
+def _units(tree: ModuleTree, recipe: Recipe, checkpoints: Collection[str]) -> list[str]:
     def why_not(path: str) -> str | None:
         if (outer := enclosing(path.rpartition(".")[0], checkpoints)) is not None:
             return f"it is inside the checkpointed {outer!r}, and the gathers of a second forward are not priced"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from explorer.fsdp2.units import Habits, Rewriter, Unit
+from explorer.fsdp2.units import TorchBehaviour, Unit, UnitRewriter
 from explorer.graph import Graph
 from explorer.program.draft import Draft, Section, finish
 from explorer.program.instructions import WEIGHT_STREAM, Compute, Convert, Program, Store
@@ -19,21 +19,21 @@ _REPLICA_STREAM = 3  # hybrid sharding's all-reduce has its own process group, s
 _DDP_BUCKETS = (2**20, 25 * 2**20)  # the bytes that fill the first, and each later one
 
 
-def stock_program(
+def with_torch_schedule(
     draft: Draft,
     windows: Sequence[Window],
     units: Sequence[Unit],
-    habits: Habits,
+    behaviour: TorchBehaviour,
 ) -> Program:
     """`units` are in the order in which they are entered, so the root is first."""
-    rewriter, graph = Rewriter(draft, units, habits), draft.pricer.graph
-    is_ddp = habits.is_ddp
+    rewriter, graph = UnitRewriter(draft, units, behaviour), draft.pricer.graph
+    is_ddp = behaviour.is_ddp
     segments = [window for window in windows if not window.backward][1:]
     mirrors = sorted((window for window in windows if window.mirror), key=lambda window: window.mirror or 0)
     order = _forward(rewriter, _by_segment(graph, draft.forward, segments), units)
     forward, rewriter.section = rewriter.section, []
     parts = _by_segment(graph, draft.backward, mirrors)
-    for segment, nodes in habits.cached.items():
+    for segment, nodes in behaviour.cached.items():
         rewriter.hold(buffer for node in nodes for buffer in rewriter.results[node])
         parts[segment].insert(0, rewriter.section.pop())
     if parts:
@@ -62,7 +62,7 @@ def _by_segment(graph: Graph, instructions: Section, windows: Sequence[Window]) 
     return parts
 
 
-def _forward(rewriter: Rewriter, parts: list[Section], units: Sequence[Unit]) -> list[Unit]:
+def _forward(rewriter: UnitRewriter, parts: list[Section], units: Sequence[Unit]) -> list[Unit]:
     """The CPU runs ahead of the GPU, so the next unit's gather is under way while this one computes.
 
     Returns the units that have weights, in the order in which they end.
@@ -92,7 +92,7 @@ def _forward(rewriter: Rewriter, parts: list[Section], units: Sequence[Unit]) ->
     return [unit for segment in range(len(parts)) for unit in leaving[segment]]
 
 
-def _backward(rewriter: Rewriter, parts: list[Section], order: list[Unit]) -> None:
+def _backward(rewriter: UnitRewriter, parts: list[Section], order: list[Unit]) -> None:
     """Each unit prefetches the one that ended before it in the forward."""
     before = {unit: earlier for earlier, unit in pairwise(order)}
     sharded = {unit for unit in order if unit.reshards}
@@ -140,7 +140,7 @@ def _backward(rewriter: Rewriter, parts: list[Section], order: list[Unit]) -> No
     rewriter.section += rewriter.reduce(list(rewriter.unreduced), WEIGHT_STREAM)  # any that came after their unit
 
 
-def _ddp_backward(rewriter: Rewriter, parts: list[Section]) -> None:
+def _ddp_backward(rewriter: UnitRewriter, parts: list[Section]) -> None:
     """Gradients fill buckets in the order in which they are ready, and each full bucket is all-reduced."""
     graph, accumulates = rewriter.graph, rewriter.pricer.settings.grad_accum > 1
     running: deque[tuple[float, Section]] = deque()  # with the time at which each should be done

@@ -14,7 +14,7 @@ from explorer.fsdp2.candidates import (
     variations,
     with_savings,
 )
-from explorer.fsdp2.structure import Model
+from explorer.fsdp2.structure import ModelStructure
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
 from explorer.program.pricing import StepSettings
@@ -25,6 +25,8 @@ _ROOM = 1.25  # or its peak this much smaller
 
 
 class Priced(NamedTuple):
+    """A recipe with its step time and peak memory."""
+
     recipe: Recipe
     time: float
     peak: int
@@ -34,12 +36,12 @@ def _outdoes(one: Priced | None, other: Priced | None) -> bool:
     return other is None or (one is not None and one.time <= other.time and one.peak <= other.peak)
 
 
-class StockSearch:
-    """One budget. `price` gives None for a recipe that does not apply."""
+class RecipeSearch:
+    """The search among recipes. One budget. `price` gives None for a recipe that does not apply."""
 
     def __init__(
         self,
-        model: Model,
+        model: ModelStructure,
         cluster: Cluster,
         settings: StepSettings,
         price: Callable[[Recipe], Priced | None],
@@ -57,31 +59,31 @@ class StockSearch:
     def _to_beat(self) -> float:
         return self.best.time if self.best and self.best.peak <= self.budget else math.inf
 
-    def _rank(self, found: Priced | None) -> tuple[float, float]:
-        return (max(found.peak, self.budget), found.time) if found else (math.inf, math.inf)
+    def _rank(self, priced: Priced | None) -> tuple[float, float]:
+        return (max(priced.peak, self.budget), priced.time) if priced else (math.inf, math.inf)
 
-    def price(self, recipe: Recipe, lean: Saving, fast: Saving | None = None, count: int = 0) -> Priced | None:
+    def price(self, recipe: Recipe, smaller: Saving, faster: Saving | None = None, count: int = 0) -> Priced | None:
         if self.best and time.monotonic() >= self.deadline:
             return None
-        found = self._price(with_savings(self.tree, recipe, lean, fast or lean, count))
-        self.best = min(self.best, found, key=self._rank)
-        self.least_time = min(self.least_time, found.time if found else math.inf)
-        return found
+        priced = self._price(with_savings(self.tree, recipe, smaller, faster or smaller, count))
+        self.best = min(self.best, priced, key=self._rank)
+        self.least_time = min(self.least_time, priced.time if priced else math.inf)
+        return priced
 
     def run(self) -> None:
         """Every use of the axes first. Then other styles and units, on those that come close to the best."""
         states = {r: least_state(self.model, self.cluster, self.settings, r) for r in layouts(self.model, self.cluster)}
         roomy = [recipe for recipe, state in states.items() if state <= self.budget]
         starts = {recipe: self.price(recipe, self._savings(recipe)[0]) for recipe in roomy}
-        order = sorted(states, key=lambda r: (found.time if (found := starts.get(r)) else math.inf, states[r]))
+        order = sorted(states, key=lambda r: (priced.time if (priced := starts.get(r)) else math.inf, states[r]))
         results = {recipe: self.fit(recipe) for recipe in order if states[recipe] <= self._rank(self.best)[0]}
         for recipe, result in sorted(results.items(), key=lambda item: self._rank(item[1])):
             for aspect in ("styles", "units"):
                 if result and self._is_close(result):
                     recipe, result = self._vary(recipe, result, aspect)
 
-    def _is_close(self, found: Priced) -> bool:
-        return found.peak <= _ROOM * self._rank(self.best)[0] and found.time <= _MARGIN**2 * self._to_beat
+    def _is_close(self, priced: Priced) -> bool:
+        return priced.peak <= _ROOM * self._rank(self.best)[0] and priced.time <= _MARGIN**2 * self._to_beat
 
     def _vary(self, recipe: Recipe, result: Priced, aspect: str) -> tuple[Recipe, Priced]:
         """A variation is first priced at the end of its savings that is nearer the budget, and dropped if no better."""
@@ -89,8 +91,8 @@ class StockSearch:
         for other in variations(self.model, self.cluster, recipe, aspect):
             before, after = self._ends[recipe][end], self.price(other, self._savings(other)[end])
             if before and after and (after.time < before.time or (end and after.peak < before.peak)):
-                if (found := self.fit(other)) and self._rank(found) < self._rank(result):
-                    recipe, result = other, found
+                if (priced := self.fit(other)) and self._rank(priced) < self._rank(result):
+                    recipe, result = other, priced
         return recipe, result
 
     def _savings(self, recipe: Recipe) -> list[Saving]:
@@ -120,27 +122,27 @@ class StockSearch:
         if savings[0].reshards is False and (is_costly or replicates):
             others = [saving._replace(reshards=False) for saving in savings[2:]]
             tried |= {saving: self.price(recipe, saving) for saving in others}
-        corners = {saving: found for saving, found in tried.items() if found}
+        corners = {saving: priced for saving, priced in tried.items() if priced}
         return min([*corners.values(), *self._mixes(recipe, corners)], key=self._rank)
 
     def _mixes(self, recipe: Recipe, corners: dict[Saving, Priced]) -> list[Priced]:
         """Between a saving that fits and a faster one that does not, time and memory are near linear in the blocks."""
         guesses = []
-        for (lean, small), (fast, large) in itertools.permutations(corners.items(), 2):
+        for (smaller, small), (faster, large) in itertools.permutations(corners.items(), 2):
             if small.peak <= self.budget < large.peak and large.time < small.time:
                 share = (large.peak - self.budget) / (large.peak - small.peak)
-                guesses.append((large.time + share * (small.time - large.time), lean, fast))
-        found = []
-        for guess, lean, fast in sorted(guesses, key=lambda item: item[0])[:_MIXES]:
-            (low, over), (high, under) = (0, corners[fast]), (len(self.tree.repeats), corners[lean])
+                guesses.append((large.time + share * (small.time - large.time), smaller, faster))
+        mixes = []
+        for guess, smaller, faster in sorted(guesses, key=lambda item: item[0])[:_MIXES]:
+            (low, over), (high, under) = (0, corners[faster]), (len(self.tree.repeats), corners[smaller])
             while high - low > 1 and max(guess / _MARGIN, over.time) < self._to_beat:
                 share = (over.peak - self.budget) / (over.peak - under.peak)
                 count = min(max(low + math.ceil(share * (high - low)), low + 1), high - 1)
-                if (mixed := self.price(recipe, lean, fast, count)) is None:
+                if (mixed := self.price(recipe, smaller, faster, count)) is None:
                     break
-                found.append(mixed)
+                mixes.append(mixed)
                 if mixed.peak <= self.budget:
                     high, under = count, mixed
                 else:
                     low, over = count, mixed
-        return found
+        return mixes

@@ -9,8 +9,8 @@ from explorer.errors import ExplorerError
 from explorer.fsdp2.candidates import Saving, checkpoint_choices
 from explorer.fsdp2.pricing import priced
 from explorer.fsdp2.resolve import resolve
-from explorer.fsdp2.search import Priced, StockSearch
-from explorer.fsdp2.structure import model_of
+from explorer.fsdp2.search import Priced, RecipeSearch
+from explorer.fsdp2.structure import structure_of
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.candidate import Candidate, OutOfTime
@@ -28,8 +28,8 @@ def _without_budget(cluster: Cluster, settings: StepSettings, request: Request) 
 def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> Candidate:
     """The request's recipe as stock PyTorch runs it, whatever the budget."""
     assert request.recipe is not None
-    layout = resolve(graph, cluster, settings, request.recipe, request.recompute)
-    return priced(layout, _pricer(graph, cluster, settings), pinned_nodes(request.pins, graph, cluster))
+    resolved = resolve(graph, cluster, settings, request.recipe, request.recompute)
+    return priced(resolved, _pricer(graph, cluster, settings), pinned_nodes(request.pins, graph, cluster))
 
 
 @cached(keep=6)
@@ -43,31 +43,33 @@ def _known_figures(graph: Graph, problem: Hashable) -> dict[Recipe, Priced | Non
     return {}
 
 
-def best_stock(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float) -> Candidate:
+def search_recipes(
+    graph: Graph, cluster: Cluster, settings: StepSettings, request: Request, deadline: float
+) -> Candidate:
     """The fastest recipe that fits, or else the smallest. Given a recipe, only its checkpoints are chosen."""
     given = Recipe.named(request.recipe, cluster) if isinstance(request.recipe, str) else request.recipe
     pinned_nodes(request.pins, graph, cluster)  # their errors are the user's, not a candidate's
 
-    def found_for(recipe: Recipe) -> Candidate:
+    def candidate_for(recipe: Recipe) -> Candidate:
         return priced_recipe(graph, cluster, settings, replace(request, recipe=recipe, recompute="none"))
 
     if given and (given.checkpoint or given.selective_checkpoint):
-        return found_for(given)
+        return candidate_for(given)
     figures = _known_figures(graph, (cluster, settings, repr(request.pins), bool(given)))
 
     def price(recipe: Recipe) -> Priced | None:
         if recipe not in figures:
             try:
-                found = found_for(recipe)
-                figures[recipe] = Priced(recipe, found.time, found.peak) if given or found.recipe else None
+                candidate = candidate_for(recipe)
+                figures[recipe] = Priced(recipe, candidate.time, candidate.peak) if given or candidate.recipe else None
             except ExplorerError:
                 figures[recipe] = None
         return figures[recipe]
 
-    model = model_of(graph)
-    search = StockSearch(model, cluster, settings, price, request.memory_budget, request.recompute, deadline)
+    model = structure_of(graph)
+    search = RecipeSearch(model, cluster, settings, price, request.memory_budget, request.recompute, deadline)
     if given:
-        found_for(given)  # and so are its errors
+        candidate_for(given)  # and so are its errors
         search.fit(given, [Saving(None, choice) for choice in checkpoint_choices(model.tree, given, "auto")])
     else:
         search.run()
@@ -79,4 +81,4 @@ def best_stock(graph: Graph, cluster: Cluster, settings: StepSettings, request: 
             "Drop them and describe the layout as a Recipe, or leave out target."
         )
     gap = None if given else 1 - search.least_time / search.best.time if search.best.time else 0.0
-    return replace(found_for(search.best.recipe), gap=gap)
+    return replace(candidate_for(search.best.recipe), gap=gap)

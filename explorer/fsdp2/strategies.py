@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from explorer.caches import cached
 from explorer.errors import ExplorerError
-from explorer.fsdp2.resolve import StockLayout
-from explorer.fsdp2.structure import Model
+from explorer.fsdp2.resolve import ResolvedRecipe
+from explorer.fsdp2.structure import ModelStructure
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel
 from explorer.graph import Node, ops
 from explorer.hardware import Cluster
@@ -17,23 +17,23 @@ from explorer.sharding.strategy import Choice, Partial, Split, Strategy, strateg
 _WORTH_SPLITTING = 2**14  # elements, for a tensor that has lost its batch dim
 
 
-def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tuple[Pin, ...]]) -> list[Strategy]:
-    model, mesh, plan = layout.model, cluster.shape, layout.tensor_parallel
+def strategies_of(resolved: ResolvedRecipe, cluster: Cluster, pins: Mapping[int, tuple[Pin, ...]]) -> list[Strategy]:
+    model, mesh, tp = resolved.model, cluster.shape, resolved.tensor_parallel
     dims, batch = model.dims, batch_choices(model)
-    tensor = _tensor_choices(plan) if plan else [None] * len(batch)
-    known = _known_strategies(model, mesh, layout.batch_axes, layout.tensor_axis)
+    tensor = _tensor_choices(tp) if tp else [None] * len(batch)
+    known = _known_strategies(model, mesh, resolved.batch_axes, resolved.tensor_axis)
 
     def by_axis(node: Node) -> list[Choice]:
-        choices = [batch[node.id] if axis in layout.batch_axes else None for axis in range(len(mesh))]
-        if layout.tensor_axis is not None:
-            choices[layout.tensor_axis] = tensor[node.id]
+        choices = [batch[node.id] if axis in resolved.batch_axes else None for axis in range(len(mesh))]
+        if resolved.tensor_axis is not None:
+            choices[resolved.tensor_axis] = tensor[node.id]
         return choices
 
     strategies: list[Strategy] = []
     strategy: Strategy | None
     for node in model.graph.nodes:
         if node.op == "parameter":
-            strategy = Strategy((), (weight_layout(layout, node, mesh, layout.shard, pins.get(node.id, ())),))
+            strategy = Strategy((), (weight_layout(resolved, node, mesh, resolved.shard, pins.get(node.id, ())),))
         elif node.op == "gradient":
             strategy = Strategy(strategies[node.args["target"]].outputs, ())
         elif node.id in pins:
@@ -46,19 +46,19 @@ def strategies_of(layout: StockLayout, cluster: Cluster, pins: Mapping[int, tupl
 
 @cached()
 def _known_strategies(
-    model: Model, mesh: Mesh, batch_axes: tuple[int, ...], tensor_axis: int | None
+    model: ModelStructure, mesh: Mesh, batch_axes: tuple[int, ...], tensor_axis: int | None
 ) -> dict[tuple[int, Choice, Choice], Strategy]:
     """By a node's form, and what the batch's axes and the tensor axis do there."""
     return {}
 
 
 def weight_layout(
-    layout: StockLayout, weight: Node, mesh: Mesh, shard: tuple[int, ...] = (), pins: tuple[Pin, ...] = ()
+    resolved: ResolvedRecipe, weight: Node, mesh: Mesh, shard: tuple[int, ...] = (), pins: tuple[Pin, ...] = ()
 ) -> Layout:
     """FSDP shards the first dim, after tensor parallelism has made its own cut. It can't shard a scalar."""
     cuts: dict[int, int | None] = {}
-    if layout.tensor_parallel and layout.tensor_axis is not None:
-        cuts[layout.tensor_axis] = layout.tensor_parallel.weight_dims.get(weight.id)
+    if resolved.tensor_parallel and resolved.tensor_axis is not None:
+        cuts[resolved.tensor_axis] = resolved.tensor_parallel.weight_dims.get(weight.id)
     cuts |= dict.fromkeys(shard if weight.shape else (), 0)
     cuts |= {pin.axis: None if pin.placement == "R" else int(pin.placement[2:-1]) for pin in pins if mesh[pin.axis] > 1}
     result = Layout.replicated(len(weight.shape))
@@ -109,7 +109,7 @@ def _summed(node: Node, signature: Signature, choice: Choice) -> list[int]:
 
 
 @cached()
-def batch_choices(model: Model) -> list[Choice]:
+def batch_choices(model: ModelStructure) -> list[Choice]:
     """What an axis that splits the batch does at each node."""
     graph, dims = model.graph, model.dims
     choices: list[Choice] = []
@@ -135,7 +135,7 @@ def batch_choices(model: Model) -> list[Choice]:
     return choices
 
 
-def _without_batch(model: Model, node: Node, stand_ins: dict[int, int]) -> Choice:
+def _without_batch(model: ModelStructure, node: Node, stand_ins: dict[int, int]) -> Choice:
     """Where samples are mixed, as when tokens go to experts, some other dim shares out the work."""
     signature, classes = model.dims.signatures[node.id], model.dims.of_factor[node.id]
     kept = [f for f in signature.outputs[0] if f and f not in signature.exchanged]
@@ -146,48 +146,48 @@ def _without_batch(model: Model, node: Node, stand_ins: dict[int, int]) -> Choic
     return Split(factor, signature.sizes[factor])
 
 
-def _is_of_weight(plan: TensorParallel, node: Node) -> bool:
+def _is_of_weight(tp: TensorParallel, node: Node) -> bool:
     """Of a layer's two backward ops, the one for its weight's gradient reads the layer's input and not the weight."""
-    layer, graph = plan.model.layer_of[node.origin or 0], plan.model.graph
+    layer, graph = tp.model.layer_of[node.origin or 0], tp.model.graph
     sources = (graph.producer[value.id] for value in node.inputs)
     return all(layer.weight.outputs[0] not in (*source.outputs, *source.inputs[: source.is_view]) for source in sources)
 
 
 @cached()
-def _tensor_choices(plan: TensorParallel) -> list[Choice]:
+def _tensor_choices(tp: TensorParallel) -> list[Choice]:
     """What the tensor axis does at each node."""
-    dims, choices = plan.model.dims, []
-    company = {column: len(entry.columns) for entry in plan.entries for column in entry.columns}
+    dims, choices = tp.model.dims, []
+    company = {column: len(entry.columns) for entry in tp.entries for column in entry.columns}
     missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
     partial: set[int] = set()  # gradients of the weights of norms
     on_sequence: set[int] = set()  # gradients that a rank has a part of
     of_weights: dict[int, int] = {}  # for the gradient of a split weight, the dim_class that is split
-    for node in plan.model.graph.nodes:
+    for node in tp.model.graph.nodes:
         signature = dims.signatures[node.id]
-        choice: Choice = plan.split_of(node) if node.is_op else None
+        choice: Choice = tp.split_of(node) if node.is_op else None
         if node.phase == "backward" and node.is_op:
             carried = {of_weights[value.id] for value in node.inputs if value.id in of_weights}
             if factor := dims.factor(node, carried):
-                choice = Split(factor, plan.ranks)
+                choice = Split(factor, tp.ranks)
             elif ops.short_name(node.op) == "add" and len(node.inputs) == 2:
                 # Which node an accumulation of gradients is filed under says nothing of its layout.
                 if waiting := [missing[value.id] for value in node.inputs if missing.get(value.id)]:
                     choice = Partial((0, 1))
                     missing[node.outputs[0].id] = min(waiting) - (len(waiting) - 1)
                 elif any(value.id in on_sequence for value in node.inputs) and len(node.shape) == 3:
-                    choice = Split(signature.outputs[0][plan.sequence_dim] or "", plan.ranks)
+                    choice = Split(signature.outputs[0][tp.sequence_dim] or "", tp.ranks)
             choice = choice or _passing(node, signature, partial)
             summed = _summed(node, signature, choice)
-            if node.op == ops.MATMUL and node.origin in plan.columns:
-                missing.update(dict.fromkeys(summed, company.get(plan.columns[node.origin].path, 1) - 1))
+            if node.op == ops.MATMUL and node.origin in tp.columns:
+                missing.update(dict.fromkeys(summed, company.get(tp.columns[node.origin].path, 1) - 1))
             elif node.outputs[0].id not in missing:
                 partial.update(summed)
             if (
                 isinstance(choice, Split)
-                and (dim_class := dims.of_factor[node.id].get(choice.factor, -1)) not in plan.local
+                and (dim_class := dims.of_factor[node.id].get(choice.factor, -1)) not in tp.local
             ):
                 parts = [value.id for value in node.outputs if value.id not in summed]
-                if carried or (node.op in ops.CONTRACTIONS and _is_of_weight(plan, node)):
+                if carried or (node.op in ops.CONTRACTIONS and _is_of_weight(tp, node)):
                     of_weights.update(dict.fromkeys(parts, dim_class))
                 elif node.op not in ops.CONTRACTIONS:
                     on_sequence.update(parts)

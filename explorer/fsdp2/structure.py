@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from explorer.caches import cached
 from explorer.graph import Graph, Node, Value, ops
-from explorer.graph.module_tree import Tree
+from explorer.graph.module_tree import ModuleTree
 from explorer.sharding.dim_classes import GraphDims
 
 
@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     weight: Node
     bias: Node | None
     out_dim: int
-    is_stock: bool
+    has_torch_style: bool
 
     @property
     def is_embedding(self) -> bool:
@@ -35,11 +35,11 @@ class Layer(NamedTuple):
         return 1 - self.out_dim if style == "row" else self.out_dim
 
 
-class Model:
+class ModelStructure:
     """What is known of a graph's modules, whatever the mesh."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.tree, self.dims = graph, Tree(graph), GraphDims(graph)
+        self.graph, self.tree, self.dims = graph, ModuleTree(graph), GraphDims(graph)
         found = [layer for path in self.tree.modules if (layer := self._layer(path))]
         self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
         self.layer_of = {layer.node.id: layer for layer in found}
@@ -142,5 +142,5 @@ class Model:
 
 
 @cached()
-def model_of(graph: Graph) -> Model:
-    return Model(graph)
+def structure_of(graph: Graph) -> ModelStructure:
+    return ModelStructure(graph)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from explorer.graph import Node
-from explorer.program.buckets import bucketed
+from explorer.program.bucket_pricing import bucketed
 from explorer.program.draft import Draft, Section
-from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Task, Wait
+from explorer.program.instructions import Buffer, Compute, Convert, MemoryKind, Store, Task, Wait
 from explorer.program.pricing import Conversion
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
@@ -30,7 +30,7 @@ class Unit:
     weights: list[tuple[Node, Layout]] = field(default_factory=list)
 
 
-class Habits(NamedTuple):
+class TorchBehaviour(NamedTuple):
     """What stock PyTorch does beyond what the strategies call for.
 
     Attributes:
@@ -47,23 +47,23 @@ class Habits(NamedTuple):
     lingering: Mapping[int, int]
 
 
-class Rewriter:
+class UnitRewriter:
     """Copies a draft's instructions to `section`, less the conversions of weights and their gradients.
 
     Attributes:
         unreduced: By weight, its gradient's sink and the buffer that has this rank's term of it.
     """
 
-    def __init__(self, draft: Draft, units: Sequence[Unit], habits: Habits) -> None:
+    def __init__(self, draft: Draft, units: Sequence[Unit], behaviour: TorchBehaviour) -> None:
         self.draft = replace(draft, buffers=list(draft.buffers))
         self.buffers, self.pricer, self.graph = self.draft.buffers, draft.pricer, draft.pricer.graph
-        self.habits, self.data_axes, self.tensor_axis = habits, habits.data_axes, habits.tensor_axis
+        self.behaviour, self.data_axes, self.tensor_axis = behaviour, behaviour.data_axes, behaviour.tensor_axis
         self.section: Section = []
         self.unreduced: dict[int, tuple[Node, int]] = {}
         self.results: dict[int, tuple[int, ...]] = {}  # of each node, in the forward
         self._layouts = {node.id: layout for unit in units for node, layout in unit.weights}
         self._gathered = {draft.sources[node]: draft.sources[node] for node in self._layouts}
-        self._origins: dict[int, int] = {}  # for each conversion that is left out: its source, or its twin
+        self._origins: dict[int, int] = {}  # for each conversion that is left out: its source, or its duplicate
         self._made: dict[Hashable, int] = {}
         self._variants: dict[tuple[int, Layout], int] = {}
 
@@ -73,7 +73,7 @@ class Rewriter:
             if type(item) is Compute:
                 if not origins.keys().isdisjoint(item.inputs):
                     item = replace(item, inputs=tuple(self._instead(item.node, buffer) for buffer in item.inputs))
-                if item.node in self.habits.detours:
+                if item.node in self.behaviour.detours:
                     item = self._detoured(item)
                 self.results.setdefault(item.node, item.outputs)
             elif type(item) is Convert and (item.source in self._gathered or self._target(item.node) is not None):
@@ -92,11 +92,11 @@ class Rewriter:
                     continue
                 item = replace(item, buffer=self._instead(item.node, item.buffer))
             self.section.append(item)
-            if type(item) is Compute and item.node in self.habits.lingering:
-                self.hold(self.results[self.habits.lingering[item.node]])
+            if type(item) is Compute and item.node in self.behaviour.lingering:
+                self.hold(self.results[self.behaviour.lingering[item.node]])
 
     def _detoured(self, item: Compute) -> Compute:
-        index, layout = self.habits.detours[item.node]
+        index, layout = self.behaviour.detours[item.node]
         if (whole := item.inputs[index]) not in self._made:
             self._made[whole] = self._now(item.node, self._now(item.node, whole, layout), self.buffers[whole].layout)
         return replace(item, inputs=(*item.inputs[:index], self._made[whole], *item.inputs[index + 1 :]))
@@ -142,12 +142,11 @@ class Rewriter:
 
     def _convert(self, user: int, source: int, layout: Layout, how: Conversion, kind: MemoryKind) -> Convert:
         self.buffers.append(Buffer(self.buffers[source].value, layout, how.nbytes, kind))
-        target, dtypes = len(self.buffers) - 1, (how.wire_dtype, how.dtype)
-        return Convert(user, source, target, how.steps, *dtypes, BLOCKING, how.overwrites, how.scratch, how.tasks)
+        return how.instruction(node=user, source=source, target=len(self.buffers) - 1)
 
     def hold(self, buffers: Iterable[int]) -> None:
         """Keep these alive up to here, with an instruction that has no outputs and is dropped once frees are placed."""
-        self.section.append(Compute(0, tuple(buffers), (), (), False, ()))
+        self.section.append(Compute(node=0, inputs=tuple(buffers), outputs=(), exchange=(), recomputed=False, tasks=()))
 
     def hold_weights(self, unit: Unit) -> None:
         self.hold(self._gathered[self.draft.sources[node.id]] for node, _ in unit.weights)
@@ -158,8 +157,7 @@ class Rewriter:
         for node, layout in unit.weights:
             gathered = self._gathered[source := self.draft.sources[node.id]]
             if self.buffers[source].layout != layout:
-                steps, nbytes = (Step("slice", self.data_axes, layout, layout),), self.buffers[gathered].nbytes
-                how = Conversion(steps, node.dtype, node.dtype, False, (Task("copy", 0.0),), nbytes, 0)
+                how = _plain_copy(node, layout, self.data_axes, self.buffers[gathered].nbytes, Task("copy", 0.0))
                 self.section.append(convert := self._convert(node.id, gathered, layout, how, "buffers"))
                 copies.append(convert.target)
         return copies
@@ -171,9 +169,9 @@ class Rewriter:
         for node, layout in unit.weights:
             source = self.draft.sources[node.id]
             how = self.pricer.use(node.outputs[0], self.buffers[source].layout, layout)
-            if how is None and axes and node.shape and not self.habits.is_ddp:
-                nbytes, step = self.buffers[source].nbytes, Step("slice", axes, layout, layout)
-                how = Conversion((step,), node.dtype, node.dtype, False, (self.pricer.copy(2 * nbytes),), nbytes, 0)
+            if how is None and axes and node.shape and not self.behaviour.is_ddp:
+                nbytes = self.buffers[source].nbytes
+                how = _plain_copy(node, layout, axes, nbytes, self.pricer.copy(2 * nbytes))
             if how:
                 converts.append(self._convert(node.id, source, layout, how, "buffers"))
                 self._gathered[source] = converts[-1].target
@@ -214,3 +212,11 @@ class Rewriter:
             self.section.append(replace(bucket, stream=stream, staged=True, scratch=0 if in_place else flat))
             ending.append(Wait(bucket.target))
         return ending
+
+
+def _plain_copy(weight: Node, layout: Layout, axes: tuple[int, ...], nbytes: int, task: Task) -> Conversion:
+    """A conversion that changes nothing: a slice that takes all of the tensor."""
+    steps, dtype = (Step("slice", axes, layout, layout),), weight.dtype
+    return Conversion(
+        steps=steps, wire_dtype=dtype, dtype=dtype, overwrites=False, tasks=(task,), nbytes=nbytes, scratch=0
+    )

@@ -31,16 +31,16 @@ def segments_of(graph: Graph, fold: bool = True) -> list[Segment]:
     return segments if fold else [Segment(segment.nodes, index) for index, segment in enumerate(segments)]
 
 
-def twins_of(graph: Graph, segments: list[Segment], marks: Mapping[int, Hashable]) -> list[int]:
-    """For each node, the first node that plays the same part in its block. Twins share one strategy.
+def representatives_of(graph: Graph, segments: list[Segment], marks: Mapping[int, Hashable]) -> list[int]:
+    """For each node, the first node that plays the same part in its block. They share one strategy.
 
-    Nodes with different `marks`, such as pins, are never twins.
+    Nodes with different `marks`, such as pins, never have the same one.
     """
     first: dict[Any, int] = {}
-    twin = [node.id for node in graph.nodes]
+    representative = [node.id for node in graph.nodes]
 
     def assign(node: Node, *key: Any) -> None:
-        twin[node.id] = first.setdefault((node.form(), marks.get(node.id), *key), node.id)
+        representative[node.id] = first.setdefault((node.form(), marks.get(node.id), *key), node.id)
 
     for segment in segments:
         for position, node in enumerate(segment.nodes):
@@ -51,14 +51,16 @@ def twins_of(graph: Graph, segments: list[Segment], marks: Mapping[int, Hashable
             assign(node)
         elif node.op == "parameter":
             value, parameter = node.outputs[0], graph.parameters[node.name]
-            uses = tuple((twin[u.id], u.inputs.index(value)) for u in graph.consumers[value.id] if u.phase == "forward")
+            uses = tuple(
+                (representative[u.id], u.inputs.index(value)) for u in graph.consumers[value.id] if u.phase == "forward"
+            )
             assign(node, uses, parameter.dtype, parameter.has_gradient)
         elif node.op in ("gradient", "buffer_update"):
-            assign(node, twin[node.args["target"]])
+            assign(node, representative[node.args["target"]])
         elif node.phase == "backward" and node.is_op and node.origin is not None:
             seen[key := (node.origin, node.form())] += 1
-            assign(node, "backward", twin[node.origin], seen[key])
-    return twin
+            assign(node, "backward", representative[node.origin], seen[key])
+    return representative
 
 
 class _Forward:

@@ -131,6 +131,8 @@ class Call:
 
 
 class Rerun(Protocol):
+    """A way to trace a graph's model again."""
+
     def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> "Graph":
         """The forward, traced again with these changes. A skipped module returns what the other one did."""
 

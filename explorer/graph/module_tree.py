@@ -32,7 +32,9 @@ def folded(path: str, most: int | None = None) -> str:
     return ".".join("*" if index in numbers else glob.escape(part) for index, part in enumerate(parts))
 
 
-class Tree:
+class ModuleTree:
+    """A graph's modules by path, with the nodes and weights of each."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.modules = graph.modules or {"": Module(graph.name, "", False, ())}

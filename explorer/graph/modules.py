@@ -28,7 +28,10 @@ class ModuleCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Module:
-    """`kind` is its class's name. `caches` says that its config has `use_cache` on, as a transformers model's may."""
+    """One module of the model.
+
+    `kind` is its class's name. `caches` says that its config has `use_cache` on, as a transformers model's may.
+    """
 
     kind: str
     base: Literal["", "linear", "embedding", "container"]

@@ -13,7 +13,7 @@ from explorer.hardware.constants import Kernels
 from explorer.hardware.curves import rising
 from explorer.hardware.fitting import fit_matmuls
 from explorer.hardware.gpu import GPU, precision
-from explorer.hardware.network import Fabric, Span
+from explorer.hardware.network import Fabric, GroupSpan
 from explorer.hardware.timings import Timings, with_bandwidths
 from explorer.hardware.work import Work
 
@@ -67,7 +67,7 @@ def _corrections(gpu: GPU, rows: Sequence[KernelTime]) -> tuple[tuple[str, float
 def timings_of(calibration: Calibration) -> list[Timings]:
     samples = defaultdict(list)
     for row in calibration.collectives:
-        samples[row.kind, Span(row.ranks, row.nodes)].append((row.nbytes, row.seconds))
+        samples[row.kind, GroupSpan(row.ranks, row.nodes)].append((row.nbytes, row.seconds))
     return [Timings(kind, span, rising(points)) for (kind, span), points in samples.items()]
 
 

@@ -34,6 +34,8 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class CollectiveTime:
+    """How long one collective took."""
+
     kind: str
     ranks: int
     nodes: int
@@ -43,7 +45,10 @@ class CollectiveTime:
 
 @dataclass(frozen=True)
 class Calibration:
-    """`host` is the seconds to issue one op. `compute_slowdown` is None where there was only one rank."""
+    """The times that were measured on one kind of machine.
+
+    `host` is the seconds to issue one op. `compute_slowdown` is None where there was only one rank.
+    """
 
     device: str
     torch: str

@@ -26,7 +26,8 @@ Source = str | os.PathLike[str]
 
 @dataclass(frozen=True, init=False, eq=False)
 class Cluster:
-    """
+    """GPUs of one kind, arranged as a mesh with named axes.
+
     Args:
         gpu: A catalogue name, such as "H100-SXM-80GB" or "h100"; a `GPU`; or the file that `calibrate()` wrote.
         mesh: Axis name to size, outermost first. The names carry no meaning.
@@ -112,7 +113,7 @@ class Cluster:
             raise ExplorerError(f"the mesh has no axis {name!r}. Use one of: {nearest(name, self.mesh)}.")
         return self.axis_names.index(name)
 
-    def span(self, axes: Sequence[int]) -> net.Span:
+    def span(self, axes: Sequence[int]) -> net.GroupSpan:
         return net.span_of(self.shape, tuple(axes), self.gpus_per_node)
 
     def matmul_time(self, m: int, n: int, k: int, dtype: torch.dtype | str, tf32: bool = False) -> float:
@@ -127,7 +128,7 @@ class Cluster:
         axes = sorted({self.axis_index(name) for name in (axis if isinstance(axis, list | tuple) else [axis])})
         return self.time_over(one_of("kind", kind, net.COLLECTIVES), nbytes, self.span(axes))
 
-    def time_over(self, kind: str, nbytes: float, span: net.Span) -> float:
+    def time_over(self, kind: str, nbytes: float, span: net.GroupSpan) -> float:
         """`collective_time` without the checks of its arguments."""
         fabric = net.Fabric(self.link or self.gpu.link, self.node_network / self.gpus_per_node, self.gpu.links)
         return corrected_time(kind, nbytes, span, fabric, self.gpu.timings)

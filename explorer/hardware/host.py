@@ -15,7 +15,9 @@ VIEW_COST = 0.4  # a view launches no kernel, but is still dispatched
 _CORNER = 3
 
 
-class Wait(NamedTuple):
+class HostWait(NamedTuple):
+    """How long the GPU waits for the host."""
+
     per_kernel: float
     share: float  # of the time that the kernels take with it
 
@@ -39,7 +41,7 @@ def whole_work(graph: Graph, compile: bool) -> tuple[Counter[Work], int]:
     return works, kernels
 
 
-def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool) -> Wait:
+def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool) -> HostWait:
     """The host runs ahead of the GPU, so a step takes the longer of their totals, not the longer for each op.
 
     The solver needs a price for each node, so the excess is shared among the kernels. It is that of an even split of
@@ -47,9 +49,9 @@ def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool) -> Wait:
     """
     works, kernels = whole_work(graph, compile)
     if not kernels:
-        return Wait(0.0, 0.0)
+        return HostWait(0.0, 0.0)
     launch = gpu.kernels.launch
     host = gpu.kernels.host * (kernels if compile else host_ops(graph.nodes))
     device = kernels * launch + sum(n * (kernel_time(gpu, work, True) - launch) for work, n in works.items()) / n_gpus
     total = host + device if gpu.synchronous else (host**_CORNER + device**_CORNER) ** (1 / _CORNER)
-    return Wait(max(total - device, 0) / kernels, 1 - device / total)
+    return HostWait(max(total - device, 0) / kernels, 1 - device / total)

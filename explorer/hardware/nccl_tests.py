@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from explorer.errors import ExplorerError
 from explorer.hardware.curves import rising
-from explorer.hardware.network import Span
+from explorer.hardware.network import GroupSpan
 from explorer.hardware.text import read_text
 from explorer.hardware.timings import Timings
 
@@ -58,7 +58,7 @@ def read_nccl_tests(source: object, gpus_per_node: int) -> list[Timings]:
     text = os.fspath(source)
     if "\n" not in text.strip() and not any(item["size"] for item in _ITEM.finditer(text)):
         text = read_text(text.strip(), "the output of nccl-tests")
-    samples: dict[tuple[str, Span], list[tuple[float, float]]] = {}
+    samples: dict[tuple[str, GroupSpan], list[tuple[float, float]]] = {}
     for table in _tables(_NOISE.sub(" ", "\n".join(text.replace("\xa0", " ").splitlines()))):
         if kind := _kind(table):
             rows = [(row.size, row.seconds) for row in table.rows]
@@ -118,15 +118,15 @@ def _kind(table: _Table) -> str | None:
     return named if named is None or (shown, named) == ("all_gather", "all_to_all") else shown
 
 
-def _span(table: _Table, kind: str, gpus_per_node: int) -> Span:
+def _span(table: _Table, kind: str, gpus_per_node: int) -> GroupSpan:
     row, listed = max(table.rows, key=lambda row: row.algbw), max(table.hosts, default=-1) + 1
     ranks = row.parts if kind != "all_reduce" else _all_reduce_ranks(row, listed)
     hosts = Counter(table.hosts.values())
     if len(table.hosts) == ranks:
-        return Span(ranks, len(hosts))
+        return GroupSpan(ranks, len(hosts))
     # The list of ranks is missing or cut short.
     unbroken = len(hosts) > 1 and len(table.hosts) == listed
-    return Span(ranks, -(-ranks // (max(hosts.values()) if unbroken else gpus_per_node)))
+    return GroupSpan(ranks, -(-ranks // (max(hosts.values()) if unbroken else gpus_per_node)))
 
 
 def _all_reduce_ranks(row: _Row, listed: int) -> int:

@@ -13,7 +13,7 @@ _SLOWEST_MEASURED = 6.25e9  # network per GPU. A hop's latency is not extrapolat
 _SLOWEST_SWITCH = 100e9  # a link below this is PCIe, which has no switch that sums
 
 
-class Span(NamedTuple):
+class GroupSpan(NamedTuple):
     """Where one group's ranks are."""
 
     ranks: int
@@ -27,10 +27,10 @@ def groups_along(mesh: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
 
 
 @lru_cache(maxsize=1024)
-def span_of(mesh: tuple[int, ...], axes: tuple[int, ...], gpus_per_node: int) -> Span:
+def span_of(mesh: tuple[int, ...], axes: tuple[int, ...], gpus_per_node: int) -> GroupSpan:
     """The most spread-out of the groups along `axes`."""
     nodes = groups_along(mesh, axes) // gpus_per_node
-    return Span(nodes.shape[1], int(nodes.diff().count_nonzero(1).max()) + 1)
+    return GroupSpan(nodes.shape[1], int(nodes.diff().count_nonzero(1).max()) + 1)
 
 
 class Fabric(NamedTuple):
@@ -41,7 +41,7 @@ class Fabric(NamedTuple):
     constants: Links
 
 
-def collective_time(kind: str, nbytes: float, span: Span, fabric: Fabric) -> float:
+def collective_time(kind: str, nbytes: float, span: GroupSpan, fabric: Fabric) -> float:
     """The best of NCCL's algorithms.
 
     Every group along an axis runs at once, so a group has only its own ranks' share of a node's network.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from explorer.hardware.constants import Links
 from explorer.hardware.curves import Points, interpolate
-from explorer.hardware.network import Fabric, Span, collective_time
+from explorer.hardware.network import Fabric, GroupSpan, collective_time
 
 _NEAR = 1.15  # a bandwidth that explains the times this well is kept
 _LARGE = 2**22  # a smaller message says little about bandwidth
@@ -18,7 +18,7 @@ class Timings:
     """One collective at many sizes. `link` and `network` are the bandwidths per GPU that it is taken to have had."""
 
     kind: str
-    span: Span
+    span: GroupSpan
     points: Points
     link: float = 0.0
     network: float = 0.0
@@ -40,7 +40,7 @@ class Timings:
         return time / model(nbytes)
 
 
-def corrected_time(kind: str, nbytes: float, span: Span, fabric: Fabric, timings: Sequence[Timings]) -> float:
+def corrected_time(kind: str, nbytes: float, span: GroupSpan, fabric: Fabric, timings: Sequence[Timings]) -> float:
     """The model's time, scaled as the most similar measurement on the same kind of link says."""
     time = collective_time(kind, nbytes, span, fabric)
     similar = [found for found in timings if (found.span.nodes > 1) == (span.nodes > 1)]

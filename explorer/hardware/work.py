@@ -29,7 +29,9 @@ _PASSES = {
 
 
 class Work(NamedTuple):
-    """`kind` says which units do the FLOPs. A "stream" op is bound by memory traffic, so its FLOPs are not counted.
+    """The arithmetic and memory traffic of one kernel.
+
+    `kind` says which units do the FLOPs. A "stream" op is bound by memory traffic, so its FLOPs are not counted.
 
     `dims` is a matmul's batch, m, n and k; or attention's blocks of queries, and the keys that a query sees.
     """

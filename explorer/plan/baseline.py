@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 
 class Change(NamedTuple):
-    """`gain` is the seconds of a step that go with the change, and is negative for a loss.
+    """One difference between two plans.
+
+    `gain` is the seconds of a step that go with the change, and is negative for a loss.
 
     `what` is "compute", "weights", "recompute", "settings", or "schedule" for what no other change accounts for.
     """

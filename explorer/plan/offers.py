@@ -36,7 +36,10 @@ class Offer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClusterComparison:
-    """`offers` are in the order of the clusters. `tokens` or `samples` is the length of the whole run."""
+    """One job on several clusters.
+
+    `offers` are in the order of the clusters. `tokens` or `samples` is the length of the whole run.
+    """
 
     offers: tuple[Offer, ...]
     global_batch: int

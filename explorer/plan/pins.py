@@ -15,6 +15,8 @@ Pins = dict[str, dict[str, str]]
 
 
 class Pin(NamedTuple):
+    """A placement that the user fixed on one axis."""
+
     glob: str
     axis: int
     placement: str

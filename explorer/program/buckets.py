@@ -1,60 +1,15 @@
-"""Small gathers and reductions that share one collective, and so pay its latency once."""
+"""The pass that makes buckets: small gathers and reductions that share one collective, and so pay its latency once."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable
 
 import numpy as np
 
-from explorer.graph.dtypes import itemsize
-from explorer.program.bucket_sizes import Sizing, worth
+from explorer.program.bucket_pricing import BucketSizing, bucketed, worth
 from explorer.program.draft import Draft, Section
-from explorer.program.instructions import Convert, Task
-from explorer.program.pricing import is_contiguous
+from explorer.program.instructions import Convert
 from explorer.program.track import Track
-from explorer.sharding.layout import ranks
 
 _ROUNDS = 6
-
-
-def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
-    """One conversion for several with the same key. They are copied into one flat buffer, and a gather copies out."""
-    pricer, first = draft.pricer, converts[0]
-    values = [pricer.graph.value(draft.buffers[convert.source].value) for convert in converts]
-    wire = itemsize(first.wire_dtype)
-    tasks: list[Task] = []
-    read = sum(pricer.nbytes(value, c.steps[0].before) for value, c in zip(values, converts, strict=True))
-    held = peak = 0
-    for index, step in enumerate(first.steps):
-        count, flat, repacked = ranks(step.axes, pricer.mesh), 0, 0
-        for value, own in zip(values, (convert.steps[index] for convert in converts), strict=True):
-            before, after = (pricer.numel(value.shape, layout) * wire for layout in (own.before, own.after))
-            if step.kind == "all_gather":
-                flat += count * before
-                repacked += 0 if is_contiguous(own, own.gathered_dim, count * before == after) else after
-            elif step.kind == "reduce_scatter":
-                flat += count * after
-                repacked += 0 if is_contiguous(own, own.scattered_dim, count * after == before) else before
-            else:
-                flat += before
-        collective = pricer.collective(step.kind, flat, step.axes)
-        if step.kind == "all_gather":
-            tasks += [pricer.copy(read + flat // count), collective, pricer.copy(2 * (flat + repacked))]
-            held, peak = flat, max(peak, held + flat, 2 * flat)
-        elif step.kind == "reduce_scatter":
-            tasks += [pricer.copy(read + flat + 2 * repacked), collective]
-            held, peak = flat // count, max(peak, held + flat + repacked, flat + flat // count)
-        elif index and first.steps[index - 1].kind != "all_gather":  # the last step left it flat
-            tasks.append(collective)
-        else:
-            tasks += [pricer.copy(read + flat), collective]
-            held, peak = flat, max(peak, held + flat)
-        read = held
-    nbytes = sum(draft.buffers[convert.target].nbytes for convert in converts)
-    if first.wire_dtype != first.dtype:
-        tasks.append(pricer.copy(held + nbytes))
-        peak = max(peak, held + nbytes)
-    coalesced = tuple(replace(convert, overwrites=False, scratch=0, tasks=()) for convert in converts[1:])
-    return replace(first, overwrites=False, scratch=max(peak - nbytes, 0), tasks=tuple(tasks), coalesced=coalesced)
 
 
 def with_buckets(track: Track) -> Track:
@@ -80,7 +35,7 @@ def with_buckets(track: Track) -> Track:
 
 
 def _buckets(track: Track) -> list[tuple[list[int], Convert]]:
-    draft, sizing = track.draft, Sizing(track.draft.pricer)
+    draft, sizing = track.draft, BucketSizing(track.draft.pricer)
     runs: dict[Hashable, list[list[int]]] = {}
     filled: dict[Hashable, int] = {}
     for position, convert in track.collectives.items():

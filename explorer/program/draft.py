@@ -12,7 +12,9 @@ Section = list[Instruction]
 
 @dataclass(frozen=True)
 class Draft:
-    """Sections with no `Free`. As lowered, each conversion blocks, and stands just before its first user.
+    """A program before its collectives are bucketed and overlapped.
+
+    Sections with no `Free`. As lowered, each conversion blocks, and stands just before its first user.
 
     Attributes:
         window: For the target of each conversion, the index of the window that wants it.

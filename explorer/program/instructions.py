@@ -45,9 +45,11 @@ class Compute:
     tasks: tuple[Task, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Convert:
-    """Cast to `wire_dtype`, take the steps, and cast to `dtype`, for the sake of `node`.
+    """A redistribution of one buffer into another, or a bucket of those.
+
+    Cast to `wire_dtype`, take the steps, and cast to `dtype`, for the sake of `node`.
 
     On a background `stream` it runs beside the compute, after earlier ones there, and is done after its `Wait`.
     If it `overwrites`, nothing else reads the source, and an all-reduce works in place. `scratch` is what it allocates
@@ -99,6 +101,8 @@ class Convert:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
+    """Block until the background conversion into this buffer is done."""
+
     buffer: int
 
 
@@ -113,6 +117,8 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Free:
+    """Let go of a buffer."""
+
     buffer: int
 
 
@@ -129,7 +135,9 @@ Instruction: TypeAlias = Compute | Convert | Wait | Store | Free | Update
 
 @dataclass(frozen=True)
 class Program:
-    """Three sections that run apart, since a user's loop runs in between.
+    """One rank's instructions for a step.
+
+    Three sections that run apart, since a user's loop runs in between.
 
     Attributes:
         ranks: The first rank that runs it, and one past the last.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from explorer.graph import Node, Value, ops
 from explorer.program.decisions import Decisions
 from explorer.program.draft import Draft, Section, last_uses
-from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, MemoryKind, Store, Update
+from explorer.program.instructions import Buffer, Compute, Convert, MemoryKind, Store, Update
 from explorer.program.pricing import Conversion, Pricer
 from explorer.program.windows import Window
 from explorer.sharding.layout import Layout
@@ -46,12 +46,12 @@ class _Lowering:
         ]
         accumulated = [node.args["target"] for node in graph.nodes if pricer.is_accumulated(node)]
         return Draft(
-            pricer,
-            self.buffers,
-            sources,
-            self.window,
-            self.instructions[:split],
-            self.instructions[split:],
+            pricer=pricer,
+            buffers=self.buffers,
+            sources=sources,
+            window=self.window,
+            forward=self.instructions[:split],
+            backward=self.instructions[split:],
             updates=tuple(Update(node.id, (pricer.update(node, buffer.layout),)) for node, buffer in trained),
             optimizer_bytes=sum(pricer.optimizer_bytes(node, buffer.layout) for node, buffer in trained),
             accumulator_bytes=sum(self.buffers[sources[node]].nbytes for node in accumulated),
@@ -84,8 +84,7 @@ class _Lowering:
     def _convert(self, node: Node, value: Value, layout: Layout, how: Conversion, kind: MemoryKind, window: int) -> int:
         source, target = self.current[value.id], self._allocate(value, layout, how.nbytes, kind)
         self.window[target] = window
-        dtypes = how.wire_dtype, how.dtype
-        convert = Convert(node.id, source, target, how.steps, *dtypes, BLOCKING, how.overwrites, how.scratch, how.tasks)
+        convert = how.instruction(node=node.id, source=source, target=target)
         if kind == "activations" and how.steps and how.steps[0].kind == "all_reduce":
             self.all_reduces.append((len(self.instructions), convert, value))
         self.instructions.append(convert)
@@ -111,13 +110,13 @@ class _Lowering:
         if node.op in ops.SINKS:
             self.instructions.append(Store(node.id, inputs[0], self.pricer.store(node, strategy.inputs[0])))
             return
-        again = self.windows[window].backward and node.phase == "forward"
+        recomputed = self.windows[window].backward and node.phase == "forward"
         _, made, tasks = self.pricer.run(node, strategy)
         outputs = tuple(range(len(self.buffers), len(self.buffers) + len(made)))
         for index, buffer in zip(outputs, made, strict=True):
             self.current[buffer.value] = index
         self.buffers += made
-        self.instructions.append(Compute(node.id, tuple(inputs), outputs, strategy.exchange, again, tasks))
+        self.instructions.append(Compute(node.id, tuple(inputs), outputs, strategy.exchange, recomputed, tasks))
         if node.is_view:
             self.bases[outputs[0]] = inputs[0], node
 

@@ -11,7 +11,7 @@ from explorer.hardware.compute import kernel_time, streaming_time
 from explorer.hardware.fusion import fuse
 from explorer.hardware.host import host_wait
 from explorer.hardware.work import work_of
-from explorer.program.instructions import Buffer, Task
+from explorer.program.instructions import BLOCKING, Buffer, Convert, Task
 from explorer.sharding.conversion import Step, steps_between
 from explorer.sharding.layout import Layout, Shape, ranks
 from explorer.sharding.strategy import Strategy
@@ -32,6 +32,8 @@ class StepSettings:
 
 
 class Conversion(NamedTuple):
+    """A redistribution with its time and memory."""
+
     steps: tuple[Step, ...]
     wire_dtype: str
     dtype: str
@@ -44,8 +46,25 @@ class Conversion(NamedTuple):
     def communicates(self) -> bool:
         return any(step.is_collective for step in self.steps)
 
+    def instruction(self, *, node: int, source: int, target: int) -> Convert:
+        """As a blocking instruction between two buffers."""
+        return Convert(
+            node=node,
+            source=source,
+            target=target,
+            steps=self.steps,
+            wire_dtype=self.wire_dtype,
+            dtype=self.dtype,
+            stream=BLOCKING,
+            overwrites=self.overwrites,
+            scratch=self.scratch,
+            tasks=self.tasks,
+        )
+
 
 class Pricer:
+    """The prices of one graph's nodes and conversions, on one cluster."""
+
     def __init__(self, graph: Graph, cluster: Cluster, settings: StepSettings) -> None:
         self.graph, self.cluster, self.settings = graph, cluster, settings
         self.mesh = cluster.shape
@@ -198,7 +217,15 @@ class Pricer:
         nbytes = self.numel(shape, target) * itemsize(last)
         if wire != last:
             copy(self.numel(shape, target) * itemsize(wire), nbytes)
-        return Conversion(steps, wire, last, overwrites, tuple(tasks), nbytes, peak - nbytes)
+        return Conversion(
+            steps=steps,
+            wire_dtype=wire,
+            dtype=last,
+            overwrites=overwrites,
+            tasks=tuple(tasks),
+            nbytes=nbytes,
+            scratch=peak - nbytes,
+        )
 
 
 def _both(step: Step) -> tuple[tuple[int, ...], ...]:

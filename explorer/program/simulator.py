@@ -30,7 +30,10 @@ class Event:
 
 @dataclass
 class Simulation:
-    """`events`, `stalls` and `memory` cover one micro-step and the optimizer. The totals cover a whole step."""
+    """A program's predicted timeline and memory.
+
+    `events`, `stalls` and `memory` cover one micro-step and the optimizer. The totals cover a whole step.
+    """
 
     events: list[Event] = field(default_factory=list)
     stalls: list[tuple[float, float]] = field(default_factory=list)  # when the GPU waits for communication

@@ -28,7 +28,9 @@ def links_of(item: Instruction) -> set[str]:
 
 
 class Track:
-    """For a draft whose conversions all block. Gap `i` lies just before the instruction at position `i`.
+    """A draft's instructions in one row, with the live bytes at each.
+
+    For a draft whose conversions all block. Gap `i` lies just before the instruction at position `i`.
 
     Attributes:
         memory: The live bytes while each instruction runs. Moves add to it, and never take away.

@@ -13,7 +13,9 @@ from explorer.graph import Graph, Node, ops
 
 @dataclass(eq=False)
 class Window:
-    """`nodes` has each view just before its first use, so a view never outlives a window.
+    """The forward or the backward of one segment.
+
+    `nodes` has each view just before its first use, so a view never outlives a window.
 
     A backward window starts with the forward nodes that it may run again. `mirror` is its forward window.
     """
@@ -45,12 +47,12 @@ def windows_of(graph: Graph, segments: Sequence[Sequence[Node]]) -> list[Window]
         windows.append(Window(True))
         for index in reversed(range(len(segments))):
             wanted = {source.id for node in backward[index] for source in _sources(graph, node)}
-            again = []
+            recomputed = []
             for node in reversed(forward[index]):
                 if node.id in wanted and users[node.id] == {index}:
-                    again.append(node)
+                    recomputed.append(node)
                     wanted.update(source.id for source in _sources(graph, node))
-            windows.append(Window(True, _with_views(graph, again[::-1] + backward[index]), mirror=index + 1))
+            windows.append(Window(True, _with_views(graph, recomputed[::-1] + backward[index]), mirror=index + 1))
         windows.append(Window(True))
     return windows
 

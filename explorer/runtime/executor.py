@@ -16,7 +16,7 @@ from explorer.runtime.collectives.communication import Communication
 from explorer.runtime.collectives.groups import background
 from explorer.runtime.collectives.redistribute import Collectives
 from explorer.runtime.devices import Work
-from explorer.runtime.kernels.compiled import Region, with_regions
+from explorer.runtime.kernels.compiled import CompiledRegion, with_regions
 from explorer.runtime.kernels.dispatch import Kernel, Local, kernel_for
 from explorer.runtime.kernels.optimizers import Optimizer
 from explorer.runtime.kernels.randomness import random_kernel
@@ -27,14 +27,18 @@ T = TypeVar("T")
 
 
 class Watcher(Protocol):
+    """What measures an executor as it runs."""
+
     def stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
         """Run a conversion, or a part of it, on the stream that is current."""
 
-    def after(self, instruction: Instruction | Region) -> None: ...
+    def after(self, instruction: Instruction | CompiledRegion) -> None: ...
 
 
 class Executor:
-    """Needs the default process group, whose ranks must all make it together. It holds no tensor of its own.
+    """One rank's runner of a program.
+
+    Needs the default process group, whose ranks must all make it together. It holds no tensor of its own.
 
     A caller puts this rank's part of each source in `slots`, and may replace any of these between two sections.
 
@@ -44,7 +48,7 @@ class Executor:
         gradients: By source node. A gradient is added in place to one that is already there.
         optimizers: By source node, for the optimizer's section.
         seed: Of the random ops. A forward and its backward need the same one.
-        alone: The peers are faked. Background work then runs in line, where it does not disturb the kernels' times.
+        fake_peers: No other rank exists. Background work then runs in line, so as not to disturb the kernels' times.
     """
 
     def __init__(
@@ -54,10 +58,10 @@ class Executor:
         *,
         communication: Communication | None = None,
         draw_as_one_device: bool = False,
-        alone: bool = False,
+        fake_peers: bool = False,
     ) -> None:
         self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
-        self.seed, self.alone = 0, alone
+        self.seed, self.fake_peers = 0, fake_peers
         self.watcher: Watcher | None = None
         self.slots: dict[int, Tensor] = {}
         self.results: dict[int, Tensor] = {}
@@ -71,8 +75,8 @@ class Executor:
                 axes.setdefault(getattr(i, "stream", BLOCKING), set()).update(t.axes for t in i.tasks if t.link)
         self.streams = {s: Collectives(plan.cluster.shape, axes[s], s, communication, device) for s in sorted(axes)}
         for stream in self.streams.values():
-            stream.alone = alone
-        self._background = {s: background(device, s) for s in self.streams if s != BLOCKING and not alone}
+            stream.fake_peers = fake_peers
+        self._background = {s: background(device, s) for s in self.streams if s != BLOCKING and not fake_peers}
         self._kernels = {i.node: self._kernel(i, draw_as_one_device) for i in instructions if isinstance(i, Compute)}
         sections = (self.program.forward, self.program.backward) if plan.settings.compile else ()
         self._compiled = {id(part): with_regions(part, self.graph, self._kernels, self.box) for part in sections}
@@ -104,7 +108,7 @@ class Executor:
                     self.watcher.after(instruction)
                 beat()
 
-    def _execute(self, instruction: Instruction | Region) -> None:
+    def _execute(self, instruction: Instruction | CompiledRegion) -> None:
         slots = self.slots
         if type(instruction) is Free:
             del slots[instruction.buffer]
@@ -119,7 +123,7 @@ class Executor:
             self._store(instruction.node, slots[instruction.buffer])
         elif type(instruction) is Update:
             self.optimizers[instruction.node].step(self.gradients[instruction.node])
-        elif type(instruction) is Region:
+        elif type(instruction) is CompiledRegion:
             slots.update(zip(instruction.outputs, instruction([slots[b] for b in instruction.inputs]), strict=True))
 
     def _start(self, instruction: Convert) -> None:
@@ -135,7 +139,7 @@ class Executor:
 
     def _beside(self, instruction: Convert, work: Work) -> Work:
         work = partial(self._stage, instruction, instruction.stream, work)
-        return work().copy if self.alone else self._background[instruction.stream].start(work)
+        return work().copy if self.fake_peers else self._background[instruction.stream].start(work)
 
     def _stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
         return self.watcher.stage(instruction, stream, work) if self.watcher else work()

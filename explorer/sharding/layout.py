@@ -10,7 +10,9 @@ Box = tuple[slice, ...]  # the part of a tensor that one rank holds
 
 
 class Layout(NamedTuple):
-    """`dims[d]` has the axes that split dim d, in the order in which they do; `partial` those that hold a partial sum.
+    """A tensor's placements on a mesh.
+
+    `dims[d]` has the axes that split dim d, in the order in which they do; `partial` those that hold a partial sum.
 
     A dim is cut only at multiples of its `units` entry. Nine heads of 64 on two ranks are 320 and 256 columns, with
     a unit of 64. The unit is 1 wherever it would make no difference, so equal layouts compare equal.

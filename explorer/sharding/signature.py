@@ -17,7 +17,8 @@ Term = tuple[str | None, ...]
 
 @dataclass(frozen=True)
 class Signature:
-    """
+    """A term for each of an op's tensors, with a factor for each dim.
+
     Attributes:
         additive: Inputs that are added to a sum over factors, such as a bias. They are partial where it is.
         linear: Sets of inputs in which the op is linear, so that their partial sums give a partial sum.

@@ -26,7 +26,10 @@ Choice = Split | Partial | None  # what one mesh axis does; None replicates
 
 
 class Strategy(NamedTuple):
-    """`exchange` has the axes over which the op shares a statistic while it runs."""
+    """The layouts that a node reads and writes.
+
+    `exchange` has the axes over which the op shares a statistic while it runs.
+    """
 
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]

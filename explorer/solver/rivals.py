@@ -29,10 +29,10 @@ def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
     return [(name, policy) for name in names for policy in _POLICIES[: 3 if graph.training else 1]]
 
 
-def best_with_recipes(found: Candidate, search: Search, request: Request, deadline: float) -> Candidate:
+def best_with_recipes(searched: Candidate, search: Search, request: Request, deadline: float) -> Candidate:
     """The fastest of `found` and the recipes that fit, or else the smallest."""
     graph, cluster, settings = search.pricer.graph, search.pricer.cluster, search.pricer.settings
-    budget, best = request.memory_budget, found
+    budget, best = request.memory_budget, searched
     policies: dict[str, list[str]] = {}
     for name, policy in named_recipes(graph, cluster):
         if request.recompute in ("auto", policy) and not request.pins:
@@ -59,7 +59,7 @@ def best_with_recipes(found: Candidate, search: Search, request: Request, deadli
             beaten = step_time >= best.time if fits else peak > budget
             if (max(peak, budget), step_time) < rank(best):
                 rival = priced_recipe(graph, cluster, settings, asked)
-                best = min(best, replace(rival, gap=found.gap_of(rival), recipe=None, notes=()), key=rank)
+                best = min(best, replace(rival, gap=searched.gap_of(rival), recipe=None, notes=()), key=rank)
             if beaten:
                 break
     return best
@@ -76,10 +76,10 @@ def _same_figures(cluster: Cluster, settings: StepSettings, request: Request) ->
 def _figures(graph: Graph, cluster: Cluster, settings: StepSettings, request: Request) -> tuple[int, float] | None:
     """A recipe's peak memory and step time, or None if it does not apply to this model."""
     try:
-        found = priced_recipe(graph, cluster, settings, request)
+        candidate = priced_recipe(graph, cluster, settings, request)
     except ExplorerError:
         return None
-    return found.peak, found.time
+    return candidate.peak, candidate.time
 
 
 def state_bytes(recipe: str, graph: Graph, cluster: Cluster, settings: StepSettings) -> float:

@@ -12,7 +12,7 @@ import torch
 
 from explorer.caches import cached
 from explorer.errors import ExplorerError, ExplorerWarning, InfeasibleError, nearest
-from explorer.fsdp2.solve import best_stock, priced_recipe
+from explorer.fsdp2.solve import priced_recipe, search_recipes
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.pauses import no_collection
@@ -157,8 +157,8 @@ def estimate(graph: Graph, cluster: Cluster, **options: Any) -> float:
     with _solving, no_collection():
         if not request.recipe and request.target == "explorer":
             return search_for(graph, cluster, settings, request).milp.bound(request.memory_budget)
-        found = _best(graph, cluster, settings, request, math.inf)
-    return found.time if found.peak <= request.memory_budget else math.inf
+        candidate = _best(graph, cluster, settings, request, math.inf)
+    return candidate.time if candidate.peak <= request.memory_budget else math.inf
 
 
 def check_names(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -176,10 +176,10 @@ def _best(graph: Graph, cluster: Cluster, settings: StepSettings, request: Reque
     if request.recipe and request.recompute != "auto":
         return priced_recipe(graph, cluster, settings, request)
     if request.recipe or request.target == "fsdp2":
-        return best_stock(graph, cluster, settings, request, deadline)
+        return search_recipes(graph, cluster, settings, request, deadline)
     search = search_for(graph, cluster, settings, request)
-    found = search.fastest(request.memory_budget, deadline)
-    return best_with_recipes(found, search, request, deadline)
+    candidate = search.fastest(request.memory_budget, deadline)
+    return best_with_recipes(candidate, search, request, deadline)
 
 
 @cached(keep=8, key=lambda cluster, settings, request: (cluster, settings, _shape_of(request)))

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Reported):
-    """
+    """One step of a profiler trace beside a plan's prediction.
+
     Attributes:
         step: The profiler's number of the step that is `measured`. None where the trace marks no steps.
         mismatches: Why the trace seems not to be of this plan. Empty where nothing says so.

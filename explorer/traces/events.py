@@ -13,8 +13,11 @@ from explorer.errors import ExplorerError
 _EXPORT = "Pass the file that the profiler's export_chrome_trace() or tensorboard_trace_handler wrote."
 
 
-class Event(NamedTuple):
-    """Times are in microseconds. `category` is in lower case, since older profilers capitalize it."""
+class TraceEvent(NamedTuple):
+    """One event of a profiler trace.
+
+    Times are in microseconds. `category` is in lower case, since older profilers capitalize it.
+    """
 
     category: str
     name: str
@@ -47,7 +50,7 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def events_of(document: dict[str, Any], path: Path) -> Iterator[Event]:
+def events_of(document: dict[str, Any], path: Path) -> Iterator[TraceEvent]:
     """Those that have a duration, timed from the first of them, as a float can't hold a date to the nanosecond."""
     origin = None
     for index, item in enumerate(document["traceEvents"]):
@@ -65,7 +68,7 @@ def events_of(document: dict[str, Any], path: Path) -> Iterator[Event]:
         origin = start if origin is None else origin
         thread = str(item.get("pid")), str(item.get("tid"))
         args = item["args"] if isinstance(item.get("args"), dict) else {}
-        yield Event(category, name, thread, start - origin, start - origin + duration, args)
+        yield TraceEvent(category, name, thread, start - origin, start - origin + duration, args)
 
 
 def _number(given: Any) -> float | None:

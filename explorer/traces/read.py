@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path
-from explorer.traces.events import Event, events_of, read_document
+from explorer.traces.events import TraceEvent, events_of, read_document
 from explorer.traces.kinds import collective_kind, communicates, kernel_kind, op_kind
 from explorer.traces.timeline import MEMCPY, Span, Timeline
 from explorer.traces.trace import Trace
@@ -29,7 +29,7 @@ class _Kernel(NamedTuple):
 class _Enclosing:
     """The kind of the outermost op, among those that have one, that was running on the host at a launch."""
 
-    def __init__(self, host: Sequence[Event], kind_of: Callable[[Event], str | None]) -> None:
+    def __init__(self, host: Sequence[TraceEvent], kind_of: Callable[[TraceEvent], str | None]) -> None:
         self.ops: dict[tuple[str, str], list[tuple[float, float, str]]] = defaultdict(list)
         for event in host:
             if kind := kind_of(event):
@@ -37,7 +37,7 @@ class _Enclosing:
                 if not ops or event.start >= ops[-1][1]:
                     ops.append((event.start, event.end, kind))
 
-    def at(self, launch: Event | None) -> str | None:
+    def at(self, launch: TraceEvent | None) -> str | None:
         if launch is None:
             return None
         ops = self.ops[launch.thread]
@@ -54,7 +54,7 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
     path = as_path(path)
     document = read_document(path)
     events = sorted(events_of(document, path), key=lambda event: (event.start, -event.end))
-    devices: dict[str, list[Event]] = defaultdict(list)
+    devices: dict[str, list[TraceEvent]] = defaultdict(list)
     for event in events:
         if event.category in _ON_GPU:
             devices[str(event.args.get("device", event.thread[0]))].append(event)
@@ -83,7 +83,7 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
     return Trace(whole.spans, whole.duration, path.name, steps, *_recorded_on(document, index), tuple(notes))
 
 
-def _kernels(on_gpu: Sequence[Event], host: Sequence[Event]) -> list[_Kernel]:
+def _kernels(on_gpu: Sequence[TraceEvent], host: Sequence[TraceEvent]) -> list[_Kernel]:
     launches = {str(e.args["correlation"]): e for e in host if e.category in _LAUNCHES and "correlation" in e.args}
     ops, calls = _Enclosing(host, lambda event: op_kind(event.name)), _Enclosing(host, _called_collective)
     kernels = []
@@ -101,7 +101,7 @@ def _kernels(on_gpu: Sequence[Event], host: Sequence[Event]) -> list[_Kernel]:
     return kernels
 
 
-def _called_collective(event: Event) -> str | None:
+def _called_collective(event: TraceEvent) -> str | None:
     if "Collective name" in event.args:
         return collective_kind(str(event.args["Collective name"]))
     return collective_kind(event.name) if event.name.startswith(("nccl:", "rccl:")) else None
@@ -117,11 +117,11 @@ def _timeline(spans: Sequence[Span], start: float, end: float) -> Timeline:
     return Timeline(tuple(shifted), (end - start) / 1e6)
 
 
-def _marked_steps(host: Sequence[Event]) -> dict[int, tuple[float, float]]:
+def _marked_steps(host: Sequence[TraceEvent]) -> dict[int, tuple[float, float]]:
     return {int(match[1]): (event.start, event.end) for event in host if (match := _STEP.fullmatch(event.name))}
 
 
-def _optimizer_steps(host: Sequence[Event], start: float) -> dict[int, tuple[float, float]]:
+def _optimizer_steps(host: Sequence[TraceEvent], start: float) -> dict[int, tuple[float, float]]:
     """With no marks, a step ends where the last of the optimizers has stepped."""
     calls = sorted((event for event in host if op_kind(event.name) == "optimizer"), key=lambda event: event.end)
     ends = [call.end for call in calls if call.name == calls[-1].name]

@@ -8,6 +8,8 @@ from explorer import deferred
 
 
 class Reported:
+    """A measurement that has a report."""
+
     def to_html(self: Any, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""
         return deferred.measurement_page(self).write(path)

@@ -77,7 +77,10 @@ def _length(intervals: Iterable[Interval]) -> float:
 
 @dataclass(frozen=True, repr=False)
 class Timeline(Sequence[Span]):
-    """Spans in the order of their starts. A time is the length of a union, so what runs side by side counts once."""
+    """What one GPU did over time.
+
+    Spans in the order of their starts. A time is the length of a union, so what runs side by side counts once.
+    """
 
     spans: tuple[Span, ...]
     duration: float

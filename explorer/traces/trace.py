@@ -10,7 +10,8 @@ from explorer.traces.timeline import Timeline
 
 @dataclass(frozen=True, repr=False)
 class Trace(Timeline, Reported):
-    """
+    """A profiler trace, as the timeline of one GPU.
+
     Attributes:
         steps: By the profiler's step number. Empty where the trace marks no steps.
         device, world_size: None where the trace does not say.

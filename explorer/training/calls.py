@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from explorer.capture.arguments import call_text, digest, map_tensors, mode_of, positional_names
-from explorer.capture.recording import Trace
+from explorer.capture.recording import Recording
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph
 from explorer.graph.dtypes import torch_dtype
@@ -22,7 +22,7 @@ from explorer.training.batches import Arguments, Batches
 from explorer.training.module_copy import state_of
 from explorer.training.operations import Operations
 from explorer.training.ranks import Ranks
-from explorer.training.step import Step, converted
+from explorer.training.step import AutogradProgram, converted
 from explorer.training.transfer import transfer
 from explorer.units import format_bytes
 
@@ -31,16 +31,22 @@ _MANY_TRACES = 12
 _SETTINGS = (bool, int, float, str, type(None))
 
 
-class Compiled(NamedTuple):
-    """`output` is what the model returns, with meta tensors, and `losses` has the loss's names in it."""
+class TracedCall(NamedTuple):
+    """The program for one kind of call.
 
-    step: Step
+    `output` is what the model returns, with meta tensors, and `losses` has the loss's names in it.
+    """
+
+    step: AutogradProgram
     output: Any
     losses: list[str]
 
 
-class Calls:
-    """`skeleton` gives the one-device model, on the meta device, that a parallelized one stands for."""
+class Dispatcher:
+    """A parallelized model's forward, which finds or makes the program for each call.
+
+    `skeleton` gives the one-device model, on the meta device, that a parallelized one stands for.
+    """
 
     def __init__(
         self,
@@ -54,7 +60,7 @@ class Calls:
         self.communication = communication
         self.batches = Batches(plan, ranks.coordinates)
         self.outputs = Operations(plan, ranks, self.batches)
-        self.compiled: dict[Any, Compiled] = {}
+        self.compiled: dict[Any, TracedCall] = {}
         self.traces: Counter[Any] = Counter()  # by the inputs' shapes
         self.first_settings: Any = None
         self._fingerprint = digest(plan_checks.fingerprint(plan.graph))
@@ -129,14 +135,14 @@ class Calls:
             )
         return self.batches.whole_shapes(tensors, [row[1:] for row in everyone])
 
-    def _compile(self, model: nn.Module, arguments: Arguments, training: bool, unchanged: bool) -> Compiled:
+    def _compile(self, model: nn.Module, arguments: Arguments, training: bool, unchanged: bool) -> TracedCall:
         planned = self.plan.graph
         with self.ranks.together():
             plan_checks.check_state(model, planned)
             dtype = planned.call.compute_dtype
-            trace = Trace(self.skeleton(model), torch_dtype(dtype) if dtype else None, planned.call.rewrites)
-            trace.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
-            graph = trace.graph({name: self.batches.dims[name] for name in trace.inputs})
+            recording = Recording(self.skeleton(model), torch_dtype(dtype) if dtype else None, planned.call.rewrites)
+            recording.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
+            graph = recording.graph({name: self.batches.dims[name] for name in recording.inputs})
             if unchanged and _is_the_captured_call(graph, planned):
                 plan_checks.check_forward(graph, planned)
             if unchanged and (graph.inputs.keys(), graph.call.arguments) == (
@@ -148,7 +154,7 @@ class Calls:
             plan = self._plan_for(graph, fingerprint)
         fix = "Build the same model, with the same settings and frozen weights, on every rank."
         self.ranks.require_same("the model's graph", f"{len(graph.nodes)} nodes ({fingerprint:x})", fix)
-        return Compiled(Step(plan, self.ranks, self.communication), trace.output, trace.losses)
+        return TracedCall(AutogradProgram(plan, self.ranks, self.communication), recording.output, recording.losses)
 
     def _plan_for(self, graph: Graph, fingerprint: int) -> Plan:
         planned = self.plan.graph

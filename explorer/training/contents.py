@@ -15,12 +15,12 @@ from explorer.errors import ExplorerError
 from explorer.runtime.checkpoint.formats import ADAPTER, SINGLE
 from explorer.training import adapters
 from explorer.training.initializers import is_transformers
-from explorer.training.module_copy import like, state_of, twin
+from explorer.training.module_copy import copy_modules, like, state_of
 from explorer.training.parallelize import Parallelized, one_device
 
 
-class Entry(NamedTuple):
-    """`get` gives the whole tensor. Every rank must call it."""
+class ExportedTensor(NamedTuple):
+    """One tensor of an export. `get` gives the whole tensor. Every rank must call it."""
 
     meta: Tensor
     get: Callable[[], Tensor]
@@ -28,13 +28,15 @@ class Entry(NamedTuple):
 
 @dataclass
 class Contents:
+    """All that an export writes."""
+
     file: str
-    entries: dict[str, Entry]
+    entries: dict[str, ExportedTensor]
     configs: list[Callable[[Path], object]] = field(default_factory=list)
 
 
 class _Model:
-    """A parallelized model beside its twin on the meta device, which peft and transformers are free to take apart."""
+    """A parallelized model beside its copy on the meta device, which peft and transformers are free to take apart."""
 
     def __init__(self, model: Parallelized) -> None:
         self.live, self.calls = state_of(model), model._explorer
@@ -48,11 +50,11 @@ class _Model:
             return tensor
         return self.calls.ranks.whole(tensor.to_local(), self.calls.layouts[name], tuple(meta.shape))
 
-    def entries(self, state: dict[str, Any]) -> dict[str, Entry]:
-        return {key: Entry(x, partial(self.whole, x)) for key, x in state.items() if id(x) in self.names}
+    def entries(self, state: dict[str, Any]) -> dict[str, ExportedTensor]:
+        return {key: ExportedTensor(x, partial(self.whole, x)) for key, x in state.items() if id(x) in self.names}
 
     def merged(self, layer: Any, name: str) -> Tensor:
-        whole = twin(layer, lambda meta: like(meta, self.whole(meta).clone()))
+        whole = copy_modules(layer, lambda meta: like(meta, self.whole(meta).clone()))
         for part in adapters.tuner_layers(whole).values():
             if part.get_base_layer() is whole.get_base_layer():
                 part.merge()
@@ -91,7 +93,7 @@ def whole_model(parallelized: Parallelized) -> Contents:
         if plain.active_peft_config.is_prompt_learning:
             raise ExplorerError("a learned prompt can't be merged into the model. Pass trainable_only=True.")
         for layer in adapters.tuner_layers(plain).values():
-            layers.setdefault(id(layer.get_base_layer()), twin(layer, lambda meta: meta))
+            layers.setdefault(id(layer.get_base_layer()), copy_modules(layer, lambda meta: meta))
         for wrapper in adapters.copied_modules(plain):  # unloading keeps the original, not the copy that trained
             for name in wrapper.active_adapters:
                 wrapper.original_module = wrapper.modules_to_save[name]
@@ -100,7 +102,7 @@ def whole_model(parallelized: Parallelized) -> Contents:
     adapted = set()
     for path, module in plain.named_modules(remove_duplicate=False):
         for name, meta in module.named_parameters() if id(module) in layers else ():
-            entries[f"{path}.{name}"] = Entry(meta, partial(model.merged, layers[id(module)], name))
+            entries[f"{path}.{name}"] = ExportedTensor(meta, partial(model.merged, layers[id(module)], name))
             adapted.add(f"{path}.{name}")
     if not is_transformers(plain):
         return Contents(SINGLE, entries)

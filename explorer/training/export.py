@@ -14,10 +14,10 @@ from torch import nn
 from explorer.errors import ExplorerError
 from explorer.files import as_path
 from explorer.runtime.checkpoint.formats import INDEX, SINGLE
-from explorer.training.contents import Contents, Entry, trained_part, whole_model
+from explorer.training.contents import Contents, ExportedTensor, trained_part, whole_model
 from explorer.training.parallelize import Parallelized
 from explorer.training.ranks import Ranks
-from explorer.training.writing import Draft, header
+from explorer.training.writing import StagedFiles, header
 from explorer.units import parse_bytes
 
 _MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
@@ -42,18 +42,18 @@ def export(
     with ranks.together():
         target, limit = as_path(path), parse_bytes("max_shard_size", max_shard_size)
         contents = trained_part(model) if trainable_only else whole_model(model)
-        alone = target.suffix == ".safetensors" and not target.is_dir()
-        files = {target.name: contents.entries} if alone else _split(contents, limit)
+        one_file = target.suffix == ".safetensors" and not target.is_dir()
+        files = {target.name: contents.entries} if one_file else _split(contents, limit)
     sizes = [len(entries) for entries in files.values()]
     ranks.require_same("how many tensors go in each file", sizes, "Pass the same options on every rank.")
-    is_model = contents.file == SINGLE and not alone
+    is_model = contents.file == SINGLE and not one_file
 
     with ExitStack() as cleanup:
         writing = partial(_writing, ranks, target, cleanup)
         with writing():
-            draft = None if ranks.rank else Draft(target.parent if alone else target)
-            if draft:
-                cleanup.callback(draft.discard)
+            staged = None if ranks.rank else StagedFiles(target.parent if one_file else target)
+            if staged:
+                cleanup.callback(staged.discard)
                 if is_model and (target / "adapter_config.json").exists():
                     raise ExplorerError(
                         f"{target} holds an adapter, which transformers would apply on top of this model. "
@@ -63,21 +63,21 @@ def export(
             # The widest dtypes go first, so that every tensor is aligned.
             entries = dict(sorted(entries.items(), key=lambda item: -item[1].meta.itemsize))
             with writing():
-                if draft:
-                    draft.append(file, header({key: entry.meta for key, entry in entries.items()}))
+                if staged:
+                    staged.append(file, header({key: entry.meta for key, entry in entries.items()}))
             for entry in entries.values():
                 tensor = entry.get()
                 with writing():
-                    if draft:
-                        draft.append(file, tensor.to(entry.meta.dtype))
+                    if staged:
+                        staged.append(file, tensor.to(entry.meta.dtype))
                 del tensor
         with writing():
-            if draft:
+            if staged:
                 if len(files) > 1:
-                    draft.append(INDEX, _index(files))
-                for write in () if alone else contents.configs:
-                    write(draft.new)
-                draft.commit(filter(_MODEL_FILE.fullmatch, os.listdir(target)) if is_model else ())
+                    staged.append(INDEX, _index(files))
+                for write in () if one_file else contents.configs:
+                    write(staged.new)
+                staged.commit(filter(_MODEL_FILE.fullmatch, os.listdir(target)) if is_model else ())
                 cleanup.close()  # before any rank goes on to read the folder
     return target
 
@@ -97,8 +97,8 @@ def _writing(ranks: Ranks, target: Path, cleanup: ExitStack) -> Iterator[None]:
             ) from error
 
 
-def _split(contents: Contents, limit: int) -> dict[str, dict[str, Entry]]:
-    groups: list[dict[str, Entry]] = [{}]
+def _split(contents: Contents, limit: int) -> dict[str, dict[str, ExportedTensor]]:
+    groups: list[dict[str, ExportedTensor]] = [{}]
     size = 0
     for key, entry in contents.entries.items():
         if groups[-1] and size + entry.meta.nbytes > limit and contents.file == SINGLE:
@@ -110,7 +110,7 @@ def _split(contents: Contents, limit: int) -> dict[str, dict[str, Entry]]:
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": group for i, group in enumerate(groups, 1)}
 
 
-def _index(files: dict[str, dict[str, Entry]]) -> bytes:
+def _index(files: dict[str, dict[str, ExportedTensor]]) -> bytes:
     total = sum(entry.meta.nbytes for entries in files.values() for entry in entries.values())
     places = {key: file for file, entries in files.items() for key in entries}
     return json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2).encode()

@@ -13,24 +13,24 @@ from torch import Tensor, nn
 from explorer.errors import ExplorerError
 from explorer.sharding.layout import Layout
 from explorer.training.initializers import run_initializers
-from explorer.training.module_copy import like, names_of, place_of, state_of, twin
-from explorer.training.paging import Page, Pager
+from explorer.training.module_copy import copy_modules, like, names_of, place_of, state_of
+from explorer.training.paging import PagedTensor, Pager
 from explorer.training.ranks import Ranks
 
 
 def initialize(
     model: nn.Module, ranks: Ranks, layouts: Mapping[str, Layout], known: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], nn.Module]:
-    """This rank's part of each tensor that the initialization sets, and the twin of the model that it ran on.
+    """This rank's part of each tensor that the initialization sets, and the copy of the model that it ran on.
 
     The `known` parts keep their values, and the code may read them.
     """
     pager, names, pages, tensors = Pager(ranks), names_of(model), {}, {}
     for name, tensor in state_of(model).items():
-        pages[name] = Page(tuple(tensor.shape), tensor.dtype, layouts.get(name), known.get(name), name in known)
+        pages[name] = PagedTensor(tuple(tensor.shape), tensor.dtype, layouts.get(name), known.get(name), name in known)
         tensors[id(tensor)] = like(tensor, pager.new(pages[name]))
         tensors[id(tensor)]._is_hf_initialized = name in known  # type: ignore[attr-defined]
-    working = twin(model, lambda tensor: tensors[id(tensor)])
+    working = copy_modules(model, lambda tensor: tensors[id(tensor)])
     before = state_of(working)
     places = {alias: place_of(working, alias) for aliases in names.values() for alias in aliases}
 
@@ -58,7 +58,7 @@ def initialize(
     return parts, working
 
 
-def _part(name: str, tensor: Any, planned: Page, layout: Layout | None, pager: Pager) -> Tensor:
+def _part(name: str, tensor: Any, planned: PagedTensor, layout: Layout | None, pager: Pager) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.shape != planned.shape:
         found = f"{list(tensor.shape)} on {tensor.device}" if isinstance(tensor, Tensor) else repr(tensor)
         raise ExplorerError(

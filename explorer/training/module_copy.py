@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 
-def twin(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Any:
+def copy_modules(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Any:
     """New modules, with `replace(tensor)` for each parameter and buffer. What was tied stays tied.
 
     Unlike `deepcopy` it copies no data, and it also rebinds the closures and hooks that refer to the model's parts.

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from explorer.capture.arguments import call_text, map_tensors
-from explorer.capture.recording import NoBackwardError, Trace
+from explorer.capture.recording import NoBackwardError, Recording
 from explorer.errors import ExplorerError
 from explorer.plan.plan import Plan
 from explorer.program.pricing import StepSettings
@@ -26,7 +26,7 @@ from explorer.training.batches import Batches
 from explorer.training.dtensors import as_dtensor
 from explorer.training.outputs import Output, Part
 from explorer.training.ranks import Ranks
-from explorer.training.step import Step, converted
+from explorer.training.step import AutogradProgram, converted
 from explorer.training.transfer import transfer
 
 _CALLS_KEPT = 512
@@ -42,11 +42,13 @@ class _Call(nn.Module):
 
 
 class Operations:
+    """The runner of torch calls on a model's outputs."""
+
     def __init__(self, plan: Plan, ranks: Ranks, batches: Batches) -> None:
         # One op is not worth compiling, and follows its operands rather than any node of the model's.
         self.plan = replace(plan, settings=StepSettings(tf32=plan.tf32), decisions=())
         self.ranks, self.batches = ranks, batches
-        self._steps: dict[Any, tuple[Step, Any] | None] = {}
+        self._steps: dict[Any, tuple[AutogradProgram, Any] | None] = {}
 
     def wrap(self, tensor: Tensor, layout: Layout, shape: Shape) -> Tensor:
         output: Any = as_dtensor(tensor, in_mesh_order(layout), shape, self.ranks.mesh)
@@ -114,7 +116,7 @@ class Operations:
 
     def _step(
         self, call: Callable[..., Any], operands: list[Any], parts: dict[str, Part], key: Any
-    ) -> tuple[Step, Any] | None:
+    ) -> tuple[AutogradProgram, Any] | None:
         given = [parts.get(f"args.{i}", item) for i, item in enumerate(operands)]
         forms = [(*part[1:], part.tensor.dtype, part.tensor.requires_grad) for part in parts.values()]
         others = call_text({str(i): item for i, item in enumerate(given) if not isinstance(item, Part)})
@@ -128,15 +130,15 @@ class Operations:
             for training in (True, False) if wanted else (False,):  # an argmax has no backward
                 try:
                     with warnings.catch_warnings(action="ignore"):
-                        trace = Trace(_Call(call), None)
-                        trace.record(stand_ins, {}, None, training, False)
+                        recording = Recording(_Call(call), None)
+                        recording.record(stand_ins, {}, None, training, False)
                 except NoBackwardError:
                     continue
                 except ExplorerError:
                     break
                 fixed = {name: part.layout for name, part in parts.items()}
-                plan = transfer(self.plan, trace.graph(dict.fromkeys(parts)), fixed)
-                self._steps[key] = Step(plan, self.ranks), trace.output
+                plan = transfer(self.plan, recording.graph(dict.fromkeys(parts)), fixed)
+                self._steps[key] = AutogradProgram(plan, self.ranks), recording.output
                 break
         return self._steps[key]
 

@@ -50,6 +50,8 @@ class OutputOps(Protocol):
 
 
 class Output(DTensor):
+    """A sharded output, with the meaning of the whole tensor."""
+
     _own: Part
     _home: OutputOps
 

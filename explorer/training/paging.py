@@ -24,8 +24,11 @@ _READS_MEMORY = {"numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__
 
 
 @dataclass(eq=False)
-class Page:
-    """`shard` is None until there are values. A page with no `layout` always has its memory."""
+class PagedTensor:
+    """A tensor that is whole only while it is in use.
+
+    `shard` is None until there are values. A page with no `layout` always has its memory.
+    """
 
     shape: Shape
     dtype: torch.dtype
@@ -36,12 +39,14 @@ class Page:
 
 
 class Pager:
+    """The keeper of the few tensors that are whole."""
+
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._pages: weakref.WeakKeyDictionary[Any, Page] = weakref.WeakKeyDictionary()  # by storage
+        self._pages: weakref.WeakKeyDictionary[Any, PagedTensor] = weakref.WeakKeyDictionary()  # by storage
         self._resident: list[Any] = []  # storages, the last used last
 
-    def new(self, page: Page) -> Tensor:
+    def new(self, page: PagedTensor) -> Tensor:
         """A tensor for the page. Ops that would write to a locked one are skipped."""
         tensor = torch.empty(page.shape, dtype=page.dtype, device=self.ranks.device)
         self._pages[tensor.untyped_storage()] = page
@@ -56,13 +61,13 @@ class Pager:
         if self.page_of(tensor):
             return tensor
         with _unwatched():
-            page = Page(tuple(tensor.shape), tensor.dtype, layout, self._cut(tensor, layout), written=True)
+            page = PagedTensor(tuple(tensor.shape), tensor.dtype, layout, self._cut(tensor, layout), written=True)
             return self.new(page)
 
     def decoy(self, like: Tensor) -> torch.nn.Parameter:
         """A parameter of that shape that ignores what is written to it."""
         with _unwatched():
-            page = Page(tuple(like.shape), like.dtype, Layout.replicated(like.ndim), locked=True)
+            page = PagedTensor(tuple(like.shape), like.dtype, Layout.replicated(like.ndim), locked=True)
             decoy = torch.nn.Parameter(self.new(page), like.requires_grad)
         vars(decoy)["_is_hf_initialized"] = True
         return decoy
@@ -71,7 +76,7 @@ class Pager:
         page = self.page_of(tensor)
         return page is not None and not (page.written or page.locked) and tensor.numel() > 0
 
-    def page_of(self, tensor: Tensor) -> Page | None:
+    def page_of(self, tensor: Tensor) -> PagedTensor | None:
         with torch._C.DisableTorchFunction():
             return self._pages.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 

@@ -20,10 +20,10 @@ from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.storable import storable
 from explorer.training import plan_checks
 from explorer.training.batches import Arguments
-from explorer.training.calls import Calls, settings_of
-from explorer.training.module_copy import on_meta, twin
+from explorer.training.calls import Dispatcher, settings_of
+from explorer.training.module_copy import copy_modules, on_meta
 from explorer.training.ranks import Ranks
-from explorer.training.state import sharded_twin
+from explorer.training.state import sharded_copy
 
 # What the root module does around its forward. It is part of the trace, and must not run a second time outside it.
 _TRACED = (
@@ -41,7 +41,7 @@ _TRACED = (
 class Parallelized(nn.Module):
     """What `parallelize` adds to a model's own class."""
 
-    _explorer: Calls
+    _explorer: Dispatcher
     _one_device: tuple[type[nn.Module], dict[str, Any]]
 
     @property
@@ -105,7 +105,7 @@ def parallelize(
         name: storable(plan.layout(found.node), plan.graph.nodes[found.node].shape, ranks.shape)
         for name, found in plan.graph.parameters.items()
     }
-    result = sharded_twin(model, plan.graph, ranks, layouts, checkpoint, transforms, fresh)
+    result = sharded_copy(model, plan.graph, ranks, layouts, checkpoint, transforms, fresh)
     kind, traced = type(result), {key: vars(result).pop(key) for key in _TRACED if key in vars(result)}
     vars(result).update({key: OrderedDict() for key in traced if key != "forward"})
 
@@ -118,14 +118,14 @@ def parallelize(
     result.__class__ = types.new_class(kind.__name__, (kind, Parallelized), exec_body=lambda body: body.update(members))
     # The captured tensors would keep the whole model alive.
     bare = replace(plan, graph=replace(plan.graph, tensors={}, derived={}, rerun=None))
-    result._one_device, result._explorer = (kind, traced), Calls(bare, ranks, layouts, one_device, communication)
+    result._one_device, result._explorer = (kind, traced), Dispatcher(bare, ranks, layouts, one_device, communication)
     result._explorer.first_settings = settings_of(result)
     return result
 
 
 def one_device(model: nn.Module) -> nn.Module:
     """On the meta device, the model that a parallelized one stands for, as it is now."""
-    result = twin(model, on_meta)
+    result = copy_modules(model, on_meta)
     kind, traced = vars(result).pop("_one_device")
     del vars(result)["_explorer"]
     result.__class__ = kind

@@ -18,12 +18,16 @@ from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout, Shape
 
 T = TypeVar("T")
-# By default process group: its gloo twin, and its meshes. DTensors of two models can meet only if they share a mesh.
+# By default process group: a gloo group of the same ranks, and its meshes.
+# DTensors of two models can meet only if they share a mesh.
 _SHARED: dict[Any, dict[Any, Any]] = {}
 
 
 class Ranks:
-    """Small messages go over gloo, so that on a GPU they neither wait for the device nor stall it."""
+    """This rank's view of the mesh, and its checks with the others.
+
+    Small messages go over gloo, so that on a GPU they neither wait for the device nor stall it.
+    """
 
     def __init__(self, cluster: Cluster, mesh: DeviceMesh | None) -> None:
         _join(cluster.n_gpus)

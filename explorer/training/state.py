@@ -17,13 +17,13 @@ from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
 from explorer.training.initialization import initialize
 from explorer.training.initializers import is_transformers
-from explorer.training.module_copy import like, names_of, on_meta, place_of, state_of, twin
+from explorer.training.module_copy import copy_modules, like, names_of, on_meta, place_of, state_of
 from explorer.training.ranks import Ranks
 
 _MOST_NAMED = 6
 
 
-def sharded_twin(
+def sharded_copy(
     model: nn.Module,
     graph: Graph,
     ranks: Ranks,
@@ -62,7 +62,7 @@ def sharded_twin(
         part = parts.pop(name).to(ranks.device)
         part = as_dtensor(part, layouts[name], tensor.shape, ranks.mesh) if name in layouts else part
         tensors[id(tensor)] = like(tensor, part)
-    result = twin(model, lambda tensor: tensors[id(tensor)])
+    result = copy_modules(model, lambda tensor: tensors[id(tensor)])
     if "meta" in sources:
         _keep_attributes(initialized, result)
     return result
@@ -79,7 +79,7 @@ def _open(model: nn.Module, checkpoint: Any, transforms: Transforms | None, fres
             wanted[name] = Wanted(tuple(tensor.shape), tensor.dtype, tuple(names[name][1:]), optional)
     new = {name for glob in fresh for name in matching("fresh", glob, wanted)}
     inner: Any = model.get_base_model() if adapters.is_peft(model) else model  # type: ignore[operator]
-    speller = twin(inner, on_meta) if is_transformers(inner) else None
+    speller = copy_modules(inner, on_meta) if is_transformers(inner) else None
     weights = Weights(checkpoint, {n: want for n, want in wanted.items() if n not in new}, transforms, speller)
     weights.require(also=added if any(name in weights for name in added) else ())
     return weights

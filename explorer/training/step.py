@@ -22,8 +22,10 @@ from explorer.training.dtensors import as_dtensor
 from explorer.training.ranks import Ranks
 
 
-class Step:
-    """Takes this rank's parts of the parameters, buffers and inputs, and gives its parts of the results, by name.
+class AutogradProgram:
+    """A program as a function that autograd can follow.
+
+    Takes this rank's parts of the parameters, buffers and inputs, and gives its parts of the results, by name.
 
     `layouts` has the layout of each of those. Calls are independent, so several forwards may precede a backward.
     """
@@ -133,7 +135,7 @@ def _separate(gradients: dict[int, Tensor], foreign: set[int]) -> dict[int, Tens
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, seed: int, *given: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, step: AutogradProgram, seed: int, *given: Tensor) -> tuple[Tensor, ...]:
         results, ctx.slots = step.forward(list(given), seed)
         ctx.step, ctx.seed = step, seed
         ctx.set_materialize_grads(False)

@@ -42,7 +42,7 @@ def header(tensors: Mapping[str, Tensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class Draft:
+class StagedFiles:
     """New files for a folder. They take the place of the old ones only at `commit`."""
 
     def __init__(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from explorer.graph import Graph, ops
 from explorer.plan.plan import Plan
 from explorer.plan.summary.charges import KINDS, charges
-from explorer.plan.summary.outline import Branch, Row, outline_of
+from explorer.plan.summary.outline import Branch, OutlineRow, outline_of
 from explorer.plan.summary.roles import node_layouts
 from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Store
@@ -23,7 +23,7 @@ T = TypeVar("T", bound=Hashable)
 Data = dict[str, Any]
 
 
-class _Table(dict[T, int], Generic[T]):
+class _Numbering(dict[T, int], Generic[T]):
     """Numbers each distinct value as it is first looked up."""
 
     def __missing__(self, key: T) -> int:
@@ -33,7 +33,7 @@ class _Table(dict[T, int], Generic[T]):
 def graph_data(graph: Graph) -> Data:
     outline = outline_of(graph)
 
-    def row_data(row: Row) -> Data:
+    def row_data(row: OutlineRow) -> Data:
         node = graph.nodes[row.nodes[0]]
         return vars(row) | {
             "op": ops.short_name(node.op),
@@ -65,7 +65,7 @@ def graph_data(graph: Graph) -> Data:
 
 def plan_data(plan: Plan) -> Data:
     graph, mesh = plan.graph, plan.cluster.shape
-    tensors: _Table[tuple[Shape, Layout]] = _Table()
+    tensors: _Numbering[tuple[Shape, Layout]] = _Numbering()
     layouts = node_layouts(plan)
     times = {kind: [0.0] * len(graph.nodes) for kind in KINDS}
     phases = {name: dict.fromkeys(KINDS, 0.0) for name, section in plan.program.sections.items() if section}
@@ -94,10 +94,10 @@ def plan_data(plan: Plan) -> Data:
     }
 
 
-def _edges(plan: Plan, tensors: _Table[tuple[Shape, Layout]]) -> Data:
+def _edges(plan: Plan, tensors: _Numbering[tuple[Shape, Layout]]) -> Data:
     """The edges on which a tensor is converted. Users that share a conversion each have it."""
     graph, buffers, names = plan.graph, plan.program.buffers, plan.cluster.axis_names
-    conversions: _Table[tuple[int, int, tuple[str, ...], str]] = _Table()
+    conversions: _Numbering[tuple[int, int, tuple[str, ...], str]] = _Numbering()
     made: dict[int, tuple[int, int]] = {}  # by buffer: the node that it is from, and the conversion
     edges: dict[tuple[int, int, int], None] = {}
     for section, instructions in plan.program.sections.items():
@@ -129,7 +129,7 @@ def _edges(plan: Plan, tensors: _Table[tuple[Shape, Layout]]) -> Data:
 
 
 def _timeline(plan: Plan, simulation: Simulation) -> Data:
-    kinds: _Table[tuple[str, str]] = _Table()
+    kinds: _Numbering[tuple[str, str]] = _Numbering()
     lanes = []
     for name, spans in lanes_of(plan, simulation).items():
         ends = [0.0, *(span.end for span in spans)]

@@ -20,8 +20,8 @@ _LIMITS = {
 _ROUNDING = 1e-12
 
 
-class Span(NamedTuple):
-    """`kind` is a key of `theme.COLOURS`."""
+class LaneSpan(NamedTuple):
+    """One bar of a lane. `kind` is a key of `theme.COLOURS`."""
 
     start: float
     end: float
@@ -30,24 +30,26 @@ class Span(NamedTuple):
     what: str
 
 
-def lanes_of(plan: Plan, simulation: Simulation) -> dict[str, list[Span]]:
+def lanes_of(plan: Plan, simulation: Simulation) -> dict[str, list[LaneSpan]]:
     """No two spans of a lane overlap. A collective over two axes is in the lanes of both."""
     names = plan.cluster.axis_names
     compute = list(_stalls(plan, simulation))
-    copies: list[Span] = []
+    copies: list[LaneSpan] = []
     on_axis = defaultdict(list)
     for event in simulation.events:
         instruction, node = event.instruction, owners(plan, event)[0].id
         if event.task.link:
             for axis in event.task.axes:
-                on_axis[axis].append(Span(event.start, event.end, node, "communication", _collective(plan, event)))
+                on_axis[axis].append(LaneSpan(event.start, event.end, node, "communication", _collective(plan, event)))
         elif isinstance(instruction, Compute):
             kind, what = ("recompute", "recomputed") if instruction.recomputed else (event.section, event.section)
-            compute.append(Span(event.start, event.end, node, kind, what))
+            compute.append(LaneSpan(event.start, event.end, node, kind, what))
         elif isinstance(instruction, Update):
-            compute.append(Span(event.start, event.end, node, "optimizer", "optimizer step"))
+            compute.append(LaneSpan(event.start, event.end, node, "optimizer", "optimizer step"))
         else:
-            (copies if event.background else compute).append(Span(event.start, event.end, node, "copy", "cast or copy"))
+            (copies if event.background else compute).append(
+                LaneSpan(event.start, event.end, node, "copy", "cast or copy")
+            )
     lanes = _apart("compute", compute)
     for axis, size in enumerate(plan.cluster.shape):
         if size > 1:
@@ -64,7 +66,7 @@ def _collective(plan: Plan, event: Event) -> str:
     )
 
 
-def _stalls(plan: Plan, simulation: Simulation) -> Iterator[Span]:
+def _stalls(plan: Plan, simulation: Simulation) -> Iterator[LaneSpan]:
     """The stalls, each cut among the collectives that it is charged to."""
     waited = [event for event in simulation.events if event.exposed]
     waited.sort(key=lambda event: event.end)
@@ -77,14 +79,14 @@ def _stalls(plan: Plan, simulation: Simulation) -> Iterator[Span]:
                 what = f"waiting for {_collective(plan, event)}"
                 if simulation is plan.simulation and isinstance(event.instruction, Convert):
                     what += f": {_LIMITS[event.instruction.limit]}"
-                yield Span(start, start + time, owners(plan, event)[0].id, "exposed", what)
+                yield LaneSpan(start, start + time, owners(plan, event)[0].id, "exposed", what)
                 start += time
                 left[index] -= time
             index += 1
 
 
-def _apart(name: str, spans: list[Span]) -> dict[str, list[Span]]:
-    lanes: list[list[Span]] = [[]]
+def _apart(name: str, spans: list[LaneSpan]) -> dict[str, list[LaneSpan]]:
+    lanes: list[list[LaneSpan]] = [[]]
     for span in sorted(spans):
         free = next((lane for lane in lanes if not lane or lane[-1].end <= span.start + 2 * _ROUNDING), None)
         if free is None:

@@ -31,7 +31,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """
+    """One HTML page.
+
     Attributes:
         head: What a reader needs first. A notebook shows it even where scripts may not run.
         scripts: The last of them defines `start(root, data)`, which fills the body.

@@ -25,7 +25,7 @@ from explorer.widget.worker import Job, Worker
 _CURVE_STEPS = 8
 
 
-class Context:
+class Comparisons:
     """Owns the plan on screen, and never draws beside it what was worked out for an earlier one.
 
     Its jobs go one solve at a time, and not through `frontier` or `compare_meshes`, so that each result is drawn as it

@@ -22,7 +22,10 @@ _STEPS = 50  # the slider has at least this many
 
 
 class Controls(widgets.VBox):
-    """`on_change` gets what the user sets, by keyword. It does not hear of what `show` and `set_range` move."""
+    """The widget's slider, toggles and menus.
+
+    `on_change` gets what the user sets, by keyword. It does not hear of what `show` and `set_range` move.
+    """
 
     def __init__(self, plan: Plan, on_change: Callable[..., None]) -> None:
         self._on_change, self._own_move, self._unit = on_change, threading.local(), "B"

@@ -21,7 +21,7 @@ from explorer.views.data import plan_data
 from explorer.views.fragments import changes_html
 from explorer.views.markup import packed_json
 from explorer.widget.canvas import Canvas
-from explorer.widget.comparisons import Context, problem_of
+from explorer.widget.comparisons import Comparisons, problem_of
 from explorer.widget.controls import Controls
 from explorer.widget.worker import Job, Worker
 
@@ -52,10 +52,10 @@ class Explorer(widgets.VBox):
         self._canvas, self.controls = Canvas(graph), Controls(plan, self._change)
         self.slider, self.toggle = self.controls.slider, self.controls.toggle
         self._solver = Worker(self._fail)
-        self._context = Context(self._canvas, self._solver, self._report)
+        self._comparisons = Comparisons(self._canvas, self._solver, self._report)
         canvas = self._canvas
         super().__init__([canvas.style, self.controls, canvas.status, canvas.headline, canvas])
-        self._context.show(plan, packed_json(plan_data(plan)), "")
+        self._comparisons.show(plan, packed_json(plan_data(plan)), "")
         list(self._set_range(cluster, self._options))
         self.controls.show(cluster, self.memory_budget, self._options)
         canvas.say("")
@@ -67,7 +67,7 @@ class Explorer(widgets.VBox):
         self._solver.wait()
         if self._failure:
             raise self._failure.pop()
-        return self._context.plan
+        return self._comparisons.plan
 
     @property
     def solve_call(self) -> str:
@@ -106,8 +106,8 @@ class Explorer(widgets.VBox):
             "compared_recipe",
             "all_meshes",
         }:  # they change what the plan is compared with, and not the plan
-            vars(self._context).update(change)
-            self._context.refresh()
+            vars(self._comparisons).update(change)
+            self._comparisons.refresh()
             return
         if change.keys() & {"gpu", "mesh"}:
             old = self._cluster
@@ -128,12 +128,12 @@ class Explorer(widgets.VBox):
             self._canvas.say(f"{error}\nThe last plan is still shown.", error=True)
         else:
             yield
-            detail, before, remark = packed_json(plan_data(plan)), self._context.plan, ""
+            detail, before, remark = packed_json(plan_data(plan)), self._comparisons.plan, ""
             if plan.request.pins != before.request.pins:
                 self.diff = before.diff(plan)
                 remark = changes_html(self.diff.summary, self.diff.changes, "What the change of pins did")
             yield
-            self._context.show(plan, detail, remark)
+            self._comparisons.show(plan, detail, remark)
             self._canvas.say("" if options is self._options else "Solving…")
         yield
         yield from self._set_range(cluster, options)
@@ -147,7 +147,7 @@ class Explorer(widgets.VBox):
             yield
             unlimited = solve(self._graph, cluster, **{**options, "memory_budget": 2**60}).peak_memory
         except ExplorerError:  # the status line has said why, or the time limit is too short for more than the plan
-            low, unlimited = self._context.plan.peak_memory // 2, cluster.gpu.memory
+            low, unlimited = self._comparisons.plan.peak_memory // 2, cluster.gpu.memory
         high = max(min(int(1.25 * unlimited), cluster.gpu.memory), options["memory_budget"] or 0, low)
         self._ranged = problem
         self.controls.set_range(low, high, self.memory_budget)
@@ -155,8 +155,8 @@ class Explorer(widgets.VBox):
     def _on_click(self, action: str, value: Any) -> None:
         match action:
             case "shown":
-                self._context.watched = True
-                self._context.refresh()
+                self._comparisons.watched = True
+                self._comparisons.refresh()
             case "budget":
                 self.memory_budget = value
             case "mesh":
@@ -164,8 +164,8 @@ class Explorer(widgets.VBox):
             case "recipe":
                 self.controls.recipe.value = value
             case "explain":
-                self._context.explain(value)
-            case "pin" if explanation := self._context.explanation:
+                self._comparisons.explain(value)
+            case "pin" if explanation := self._comparisons.explanation:
                 for alternative in explanation.alternatives:
                     if alternative.placement == json.loads(value):
                         self.pins = alternative.pins
@@ -183,4 +183,4 @@ class Explorer(widgets.VBox):
         self._canvas.display_snapshot()
 
     def __repr__(self) -> str:
-        return repr(self._context.plan)
+        return repr(self._comparisons.plan)

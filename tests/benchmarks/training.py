@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import explorer
-from explorer.training.transfer import carry_over
+from explorer.training.transfer import transfer
 from tests.helpers import h100s
 from tests.training import check_on, llama, tokens
 
@@ -48,7 +48,7 @@ def shapes():
     layouts = {name: plan.layout(found.node) for name, found in plan.graph.parameters.items()}
     for batch, length in [(128, 8192), (128, 4096), (127, 8191), (5, 1001), (1, 8192)]:
         start, traced, middle = time.process_time(), graph(batch, length), time.process_time()
-        timed, end = carry_over(plan, traced, layouts).simulation, time.process_time()
+        timed, end = transfer(plan, traced, layouts).simulation, time.process_time()
         print(
             f"llama3-8b on 8×8 at {batch}×{length}: predicted step {timed.step_time / plan.step_time:.2f} and peak "
             f"{sum(timed.peak.values()) / plan.peak_memory:.2f} of the plan's; "

@@ -1,10 +1,10 @@
 """Whether a loss is a sum over the batch or a mean. Data parallelism in stock PyTorch takes it for a mean."""
 
-from explorer.fsdp2.structure import Model
+from explorer.fsdp2.structure import ModelStructure
 from explorer.graph import Node, ops
 
 
-def sums_over_batch(model: Model) -> bool:
+def sums_over_batch(model: ModelStructure) -> bool:
     """True where every term of the loss is a sum over samples that nothing divides by their number."""
     dims = model.dims
     is_sum: dict[int, bool] = {}  # for each value that was summed over the batch

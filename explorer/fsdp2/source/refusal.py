@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from explorer.fsdp2.structure import model_of
+from explorer.fsdp2.structure import structure_of
 from explorer.graph.module_tree import folded
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert
@@ -33,7 +33,7 @@ def _some(names: Iterable[str]) -> str:
 
 
 def _reasons(plan: Plan) -> list[str]:
-    graph, model = plan.graph, model_of(plan.graph)
+    graph, model = plan.graph, structure_of(plan.graph)
     batch_axes = {axis for given in graph.inputs.values() for axes in plan.layout(given.node).dims for axis in axes}
     odd, storages = [], set()
     for name, parameter in graph.parameters.items():
@@ -44,7 +44,7 @@ def _reasons(plan: Plan) -> list[str]:
             odd.append(folded(name))
         storages.add(frozenset(axis for _, axis in split if axis in batch_axes))
     instructions = plan.program.forward + plan.program.backward
-    again = [graph.nodes[i.node] for i in instructions if isinstance(i, Compute) and i.recomputed and i.tasks]
+    recomputed = [graph.nodes[i.node] for i in instructions if isinstance(i, Compute) and i.recomputed and i.tasks]
     inside = [
         graph.nodes[i.node]
         for i in plan.program.forward
@@ -61,6 +61,6 @@ def _reasons(plan: Plan) -> list[str]:
         reasons.append(
             f"tensors that change their layout in the middle of a forward, at {_some(n.source for n in inside)}"
         )
-    if again:
-        reasons.append(f"recomputation op by op, not by module: {_some(folded(node.name) for node in again)}")
+    if recomputed:
+        reasons.append(f"recomputation op by op, not by module: {_some(folded(node.name) for node in recomputed)}")
     return [*reasons, "its schedule, which starts and waits for each collective where it hides best, not unit by unit"]

@@ -6,7 +6,7 @@ import textwrap
 import warnings
 
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.fsdp2.resolve import StockLayout, resolve
+from explorer.fsdp2.resolve import ResolvedRecipe, resolve
 from explorer.fsdp2.source.data_parallel import ddp_lines, fsdp_lines, mesh_lines
 from explorer.fsdp2.source.refusal import refusal
 from explorer.fsdp2.source.tensor_parallel import tensor_parallel_lines
@@ -30,15 +30,15 @@ from explorer.units import format_bytes, format_time
 def to_torch(plan: Plan) -> str:
     if plan.recipe is None:
         raise ExplorerError(refusal(plan))
-    layout = resolve(plan.graph, plan.cluster, plan.settings, plan.recipe, "none")
-    for caveat in _caveats(plan, layout):
+    resolved = resolve(plan.graph, plan.cluster, plan.settings, plan.recipe, "none")
+    for caveat in _caveats(plan, resolved):
         warnings.warn(caveat, ExplorerWarning, stacklevel=3)
     steps = [
-        mesh_lines(plan, layout),
-        _model_settings(plan, layout),
-        tensor_parallel_lines(layout.tensor_parallel) if layout.tensor_parallel else [],
-        _checkpoints(plan, layout),
-        ddp_lines(plan, layout) if layout.is_ddp else fsdp_lines(plan, layout),
+        mesh_lines(plan, resolved),
+        _model_settings(plan, resolved),
+        tensor_parallel_lines(resolved.tensor_parallel) if resolved.tensor_parallel else [],
+        _checkpoints(plan, resolved),
+        ddp_lines(plan, resolved) if resolved.is_ddp else fsdp_lines(plan, resolved),
     ]
     body = [line for step in steps if step for line in (*step, "")][:-1]
     function = "\n".join(["def parallelize(model, mesh):", *indented([*body, "return model"])])
@@ -53,9 +53,9 @@ def to_torch(plan: Plan) -> str:
     axes = plan.cluster.axis_names
     constants = [
         f"MESH = {dict_of({name: str(size) for name, size in plan.cluster.mesh.items()})}",
-        f"DATA_AXES = {tuple_of(text(axes[axis]) for axis in layout.batch_axes)}  # split each batch over these",
+        f"DATA_AXES = {tuple_of(text(axes[axis]) for axis in resolved.batch_axes)}  # split each batch over these",
     ]
-    top = "\n\n".join("\n".join(part) for part in (_header(plan, layout), imports, constants) if part)
+    top = "\n\n".join("\n".join(part) for part in (_header(plan, resolved), imports, constants) if part)
     return f"{top}\n\n\n{code}\n"
 
 
@@ -63,10 +63,10 @@ def _names(code: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
 
 
-def _caveats(plan: Plan, layout: StockLayout) -> list[str]:
+def _caveats(plan: Plan, resolved: ResolvedRecipe) -> list[str]:
     """Why the source may not compute what one device does."""
     found: list[str] = [note for note in plan.notes if note.code in ("tensor_parallel_unchecked", "batch_mixed")]
-    samples, ranks = layout.model.dims.batch_size, math.prod(plan.cluster.shape[axis] for axis in layout.batch_axes)
+    samples, ranks = resolved.model.dims.batch_size, math.prod(plan.cluster.shape[axis] for axis in resolved.batch_axes)
     if samples % ranks:
         found.append(
             f"{ranks} ranks do not divide the batch of {samples}, so the mean of their means is not the batch's mean. "
@@ -75,18 +75,18 @@ def _caveats(plan: Plan, layout: StockLayout) -> list[str]:
     return found
 
 
-def _header(plan: Plan, layout: StockLayout) -> Lines:
+def _header(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     """The docstring has none of the user's text, and keeps it off the two lines where Python looks for an encoding."""
     advice = ["Pass parallelize() the one-device model, and make the optimizer afterwards, with fused=True."]
-    if layout.batch_axes:
+    if resolved.batch_axes:
         advice.append("Each rank's loss is that of its own samples; the gradients are those of the whole batch.")
-    if len(layout.batch_axes) < sum(size > 1 for size in plan.cluster.shape):
+    if len(resolved.batch_axes) < sum(size > 1 for size in plan.cluster.shape):
         advice.append("Ranks that share a part of the batch need the same samples, and the same random seed.")
     prediction = f"{format_time(plan.step_time).replace('µ', 'u')} a step, {format_bytes(plan.peak_memory)} at the peak"
     remarks = [f"Predicted for {text(plan.graph.name)} on {text(plan.cluster.gpu.name)}: {prediction}."]
-    remarks += [ascii(note)[1:-1].replace("\\'", "'") for note in _caveats(plan, layout)]
-    if layout.tensor_parallel and layout.tensor_parallel.scopes:
-        remarks.append(f"The length of a sequence must be a multiple of {layout.tensor_parallel.ranks}.")
+    remarks += [ascii(note)[1:-1].replace("\\'", "'") for note in _caveats(plan, resolved)]
+    if resolved.tensor_parallel and resolved.tensor_parallel.scopes:
+        remarks.append(f"The length of a sequence must be a multiple of {resolved.tensor_parallel.ranks}.")
     return [
         '"""Written by Explorer. It needs only torch.',
         "",
@@ -99,7 +99,7 @@ def _header(plan: Plan, layout: StockLayout) -> Lines:
     ]
 
 
-def _model_settings(plan: Plan, layout: StockLayout) -> Lines:
+def _model_settings(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     graph, lines = plan.graph, []
     if graph.training and any(module.caches for module in graph.modules.values()):
         lines += [
@@ -107,20 +107,20 @@ def _model_settings(plan: Plan, layout: StockLayout) -> Lines:
             '    if getattr(vars(module).get("config"), "use_cache", False):',
             "        module.config.use_cache = False",
         ]
-    if layout.batch_axes and any(node.op == ops.BATCH_NORM for node in graph.nodes):
+    if resolved.batch_axes and any(node.op == ops.BATCH_NORM for node in graph.nodes):
         lines += ['if mesh.device_type != "cpu":  # where batch norm can take the statistics of all ranks']
         lines += ["    torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)"]
     return lines
 
 
-def _checkpoints(plan: Plan, layout: StockLayout) -> Lines:
-    blocks = layout.model.tree.blocks
+def _checkpoints(plan: Plan, resolved: ResolvedRecipe) -> Lines:
+    blocks = resolved.model.tree.blocks
     bodies: dict[str, Lines] = {}
-    found = by_block(layout.checkpoints, set(blocks))
+    found = by_block(resolved.checkpoints, set(blocks))
     for block in [*blocks, ""]:
         root = "block" if block else "model"
         body = [
-            f"recompute({submodule(root, inner)}{', context_fn=selective' * layout.checkpoints[path]})"
+            f"recompute({submodule(root, inner)}{', context_fn=selective' * resolved.checkpoints[path]})"
             for path, inner in found.get(block, {}).items()
         ]
         body += (

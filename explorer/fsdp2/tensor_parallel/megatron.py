@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from explorer.caches import cached
 from explorer.errors import ExplorerError
-from explorer.fsdp2.structure import Layer, Model
+from explorer.fsdp2.structure import Layer, ModelStructure
 from explorer.fsdp2.tensor_parallel.probe import why_not_local
-from explorer.fsdp2.tensor_parallel.regions import Region, region_of
+from explorer.fsdp2.tensor_parallel.regions import SplitRegion, region_of
 from explorer.fsdp2.tensor_parallel.sequence import split_sequence
 from explorer.fsdp2.tensor_parallel.styles import TensorParallel, Unsplittable
 from explorer.graph.module_tree import enclosing, folded
@@ -27,21 +27,21 @@ class Extent(NamedTuple):
 
 
 @cached(key=lambda styles, ranks: (frozenset(styles.items()), ranks))
-def tensor_parallel(model: Model, styles: Mapping[str, str], ranks: int) -> TensorParallel:
+def tensor_parallel(model: ModelStructure, styles: Mapping[str, str], ranks: int) -> TensorParallel:
     """For styles whose columns have been checked. The sequence is split in each block that has a "sequence" module."""
-    plan = TensorParallel(model, styles, ranks)
+    tp = TensorParallel(model, styles, ranks)
     given = [path for path, style in styles.items() if style == "sequence"]
-    norms = split_sequence(plan, _scopes(model, given))
+    norms = split_sequence(tp, _scopes(model, given))
     if missing := [path for path in norms if path not in given]:
         raise Unsplittable(f"{missing[0]!r} would see a part of the sequence too, and needs that style")
     if extra := [path for path in given if path not in norms]:
         raise Unsplittable(f"{extra[0]!r} is not a norm between a row layer and a column layer")
-    plan.find_entries()
-    return plan
+    tp.find_entries()
+    return tp
 
 
 @cached()
-def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[Note]]:
+def megatron(model: ModelStructure, ranks: int, extent: Extent) -> tuple[Styles, list[Note]]:
     """The styles, and notes on what could not be split as Megatron does."""
     paired: Styles = {}
     reasons: dict[str, str] = {}
@@ -68,7 +68,7 @@ def megatron(model: Model, ranks: int, extent: Extent) -> tuple[Styles, list[Not
     return styles, notes
 
 
-def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[Note]]:
+def checked(model: ModelStructure, given: Styles, ranks: int) -> tuple[Styles, list[Note]]:
     """A user's styles. A column layer whose output can't stay split is gathered, with a note."""
     reasons: dict[str, str] = {}
     paired: Styles = {}
@@ -97,11 +97,11 @@ def checked(model: Model, given: Styles, ranks: int) -> tuple[Styles, list[Note]
     return styles, _gathered_notes(styles, reasons)
 
 
-def _members(region: Region) -> Styles:
+def _members(region: SplitRegion) -> Styles:
     return dict.fromkeys(region.columns, "column") | dict.fromkeys(region.rows, "row")
 
 
-def _obstacle(model: Model, region: Region, ranks: int) -> str | None:
+def _obstacle(model: ModelStructure, region: SplitRegion, ranks: int) -> str | None:
     if region.obstacle:
         return region.obstacle
     if region.pieces % ranks:
@@ -112,11 +112,11 @@ def _obstacle(model: Model, region: Region, ranks: int) -> str | None:
     return None
 
 
-def _sharing(model: Model, layer: Layer) -> list[Layer]:
+def _sharing(model: ModelStructure, layer: Layer) -> list[Layer]:
     return [model.layer_of[node.id] for node in model.tree.weight_users(layer.weight.name)]
 
 
-def _untied(model: Model, path: str, styles: Styles) -> str | None:
+def _untied(model: ModelStructure, path: str, styles: Styles) -> str | None:
     layer = model.layers[path]
     for other in _sharing(model, layer):
         if other.path not in styles or other.dim(styles[other.path]) != layer.dim(styles[path]):
@@ -124,7 +124,7 @@ def _untied(model: Model, path: str, styles: Styles) -> str | None:
     return None
 
 
-def _surviving(model: Model, paired: Styles, ranks: int, reasons: dict[str, str]) -> Styles:
+def _surviving(model: ModelStructure, paired: Styles, ranks: int, reasons: dict[str, str]) -> Styles:
     """The regions whose code runs on local shards. They are tried all at once, and then kind by kind."""
     if not paired or why_not_local(tensor_parallel(model, paired, ranks)) is None:
         return dict(paired)
@@ -141,7 +141,7 @@ def _surviving(model: Model, paired: Styles, ranks: int, reasons: dict[str, str]
     return surviving
 
 
-def _lone_layers(model: Model, paired: Styles, ranks: int, extent: Extent) -> Styles:
+def _lone_layers(model: ModelStructure, paired: Styles, ranks: int, extent: Extent) -> Styles:
     """Any layer can be split with whole tensors on both sides. By rows, its input needs no gather."""
     blocks = set(model.tree.blocks)
     largest: dict[str | None, int] = defaultdict(int)
@@ -173,13 +173,13 @@ def _lone_layers(model: Model, paired: Styles, ranks: int, extent: Extent) -> St
     return styles
 
 
-def _scopes(model: Model, modules: list[str]) -> list[str]:
+def _scopes(model: ModelStructure, modules: list[str]) -> list[str]:
     tree, blocks = model.tree, set(model.tree.blocks)
     scopes = {enclosing(path, blocks) or path for path in modules}
     return sorted(scopes, key=lambda path: ([call.start for call in tree.modules[path].calls], path))
 
 
-def _sequence_styles(model: Model, styles: Styles, ranks: int) -> Styles:
+def _sequence_styles(model: ModelStructure, styles: Styles, ranks: int) -> Styles:
     """In every block and the norm after the last, or else in the blocks alone, or else nowhere."""
     tree = model.tree
     blocks = _scopes(model, [path for path in tree.blocks if tree.children[path]])

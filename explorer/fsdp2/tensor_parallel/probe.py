@@ -15,31 +15,31 @@ from explorer.sharding.strategy import strategy_for
 
 
 @cached()
-def why_not_local(plan: TensorParallel) -> str | None:
+def why_not_local(tp: TensorParallel) -> str | None:
     """What goes wrong on local shards, if anything. A graph from a file has no code to run, and passes."""
-    model, resizes = plan.model, plan.resizes()
+    model, resizes = tp.model, tp.resizes()
     if model.graph.rerun is None or not resizes:
         return None
-    skipped = _repeats(plan, resizes)
+    skipped = _repeats(tp, resizes)
     try:
-        again = model.graph.rerun([r for r in resizes if enclosing(r.module, skipped) is None], skipped)
+        local_graph = model.graph.rerun([r for r in resizes if enclosing(r.module, skipped) is None], skipped)
     except ExplorerError as error:
         return f"on a rank's share, {str(error).splitlines()[0]}"
     seen = defaultdict(set)
-    for node in again.nodes:
+    for node in local_graph.nodes:
         seen[node.module, node.op, node.source].add(_work(node, (value.shape for value in node.inputs + node.outputs)))
     # A head's classes are split inside a DTensor, which has the whole shape.
-    classes = {region_of(model, layer).dim_class for layer in plan.layers if plan.ends_in_loss(layer)}
+    classes = {region_of(model, layer).dim_class for layer in tp.layers if tp.ends_in_loss(layer)}
     for node in model.tree.forward:
         # Whether a reshape needs a copy depends on the sizes. A wrong view shows in the op that reads it.
         if node.is_view or node.op == ops.CLONE or enclosing(node.module, skipped) is not None:
             continue
-        if (node.id in model.layer_of and node.module in plan.styles) or model.dims.factor(node, classes):
+        if (node.id in model.layer_of and node.module in tp.styles) or model.dims.factor(node, classes):
             continue
-        split, found = plan.split_of(node), seen.get((node.module, node.op, node.source), ())
-        strategy = strategy_for(node, model.dims.signatures[node.id], [split], (plan.ranks,))
+        split, found = tp.split_of(node), seen.get((node.module, node.op, node.source), ())
+        strategy = strategy_for(node, model.dims.signatures[node.id], [split], (tp.ranks,))
         tensors = zip(node.inputs + node.outputs, strategy.inputs + strategy.outputs, strict=True)
-        wanted = _work(node, (layout.local_shape(value.shape, (plan.ranks,)) for value, layout in tensors))
+        wanted = _work(node, (layout.local_shape(value.shape, (tp.ranks,)) for value, layout in tensors))
         if (found or split) and wanted not in found:  # what only skipped blocks read is gone
             return f"on a rank's share, {ops.short_name(node.op)} at {node.source} computes something else"
     return None
@@ -49,9 +49,9 @@ def _work(node: Node, shapes: Iterable[Shape]) -> Hashable:
     return tuple(shapes), tuple(repr(arg) for arg in node.args.values() if isinstance(arg, int | float))
 
 
-def _repeats(plan: TensorParallel, resizes: list[Resize]) -> dict[str, str]:
+def _repeats(tp: TensorParallel, resizes: list[Resize]) -> dict[str, str]:
     """Each block that is just like the one before it, to the first of those. One of them tells for all."""
-    tree, forms = plan.model.tree, plan.model.dims.forms
+    tree, forms = tp.model.tree, tp.model.dims.forms
     inside = defaultdict(list)
     blocks = dict.fromkeys(sorted(tree.blocks, key=lambda path: tree.modules[path].calls[0].start))
     for resize in resizes:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from explorer.caches import cached
-from explorer.fsdp2.structure import Layer, Model
+from explorer.fsdp2.structure import Layer, ModelStructure
 from explorer.graph import Node, ops
 
 # Between a head and its loss, DTensor runs these on split classes. It mixes with no plain tensor but the labels.
@@ -12,7 +12,7 @@ _BEFORE_LOSS = {"to_copy", "clone", "reshape", "slice", "mul", "div", "tanh", "l
 
 
 @dataclass
-class Region:
+class SplitRegion:
     """What a layer's output features run through, until other layers sum over them or a loss picks from them.
 
     `norms` are modules that apply one weight to every part, as to each head, with the dim on which the parts arrive.
@@ -27,17 +27,17 @@ class Region:
     obstacle: str | None = None
 
 
-def region_of(model: Model, layer: Layer) -> Region:
+def region_of(model: ModelStructure, layer: Layer) -> SplitRegion:
     return _region(model, model.dims.of_dim(layer.weight.outputs[0], layer.out_dim))
 
 
 @cached()
-def _region(model: Model, dim_class: int) -> Region:
-    _explore(model, region := Region(dim_class))
+def _region(model: ModelStructure, dim_class: int) -> SplitRegion:
+    _explore(model, region := SplitRegion(dim_class))
     return region
 
 
-def _explore(model: Model, region: Region) -> None:
+def _explore(model: ModelStructure, region: SplitRegion) -> None:
     graph, dims = model.graph, model.dims
     nodes: dict[int, Node] = {}
     for value, dim in dims.holders[region.dim_class]:
@@ -67,7 +67,7 @@ def _explore(model: Model, region: Region) -> None:
         region.obstacle = "no layer sums over them"
 
 
-def _visit(model: Model, region: Region, node: Node) -> str | None:
+def _visit(model: ModelStructure, region: SplitRegion, node: Node) -> str | None:
     signature, where = model.dims.signatures[node.id], f"{ops.short_name(node.op)} at {node.source}"
     factors = [factor for factor, dim_class in model.dims.of_factor[node.id].items() if dim_class == region.dim_class]
     if len(factors) != 1:
@@ -78,7 +78,7 @@ def _visit(model: Model, region: Region, node: Node) -> str | None:
         if factors[0] not in signature.inputs[0 if layer.is_embedding else 1]:
             return f"{where} has them as its rows"
         (region.columns if kept else region.rows).append(layer.path)
-        if kept and region.ends_in_loss and not layer.is_stock:
+        if kept and region.ends_in_loss and not layer.has_torch_style:
             return f"{layer.path!r} is not an nn.Linear"
     elif region.ends_in_loss:
         root, name = model.tree.call(""), ops.short_name(node.op)

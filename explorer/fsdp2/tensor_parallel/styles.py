@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from explorer.fsdp2.structure import Layer, Model
+from explorer.fsdp2.structure import Layer, ModelStructure
 from explorer.fsdp2.tensor_parallel.regions import region_of
 from explorer.graph import Node, Value, ops
 from explorer.graph.module_tree import enclosing, lineage
@@ -16,7 +16,7 @@ class Unsplittable(Exception):
     """Stock PyTorch would fail, or compute something else."""
 
 
-class Entry(NamedTuple):
+class SharedInput(NamedTuple):
     """An argument that becomes one DTensor for the column layers under a module, so that they share its collectives."""
 
     module: str
@@ -26,7 +26,9 @@ class Entry(NamedTuple):
 
 
 class TensorParallel:
-    """Every "column" must be one whose region has no obstacle.
+    """A style for each split module, and what follows from those.
+
+    Every "column" must be one whose region has no obstacle.
 
     Attributes:
         local: The pieces of each dim_class that stays split between layers.
@@ -36,7 +38,7 @@ class TensorParallel:
         exits: The slots in which scopes return a sequence that must be gathered.
     """
 
-    def __init__(self, model: Model, styles: Mapping[str, str], ranks: int) -> None:
+    def __init__(self, model: ModelStructure, styles: Mapping[str, str], ranks: int) -> None:
         self.model, self.styles, self.ranks = model, dict(styles), ranks
         self.layers = [layer for path, layer in model.layers.items() if path in styles]
         self.columns = {layer.node.id: layer for layer in self.layers if styles[layer.path] != "row"}
@@ -53,7 +55,7 @@ class TensorParallel:
         self.on_sequence: dict[int, str] = {}  # each node's factor
         self.sequence_values: dict[int, int] = {}  # each value's dim
         self.exits: dict[str, str] = {}
-        self.entries: list[Entry] = []
+        self.entries: list[SharedInput] = []
 
     def _cut(self, layer: Layer, node: Node) -> Split | None:
         """How a split layer's op, or one of its two gradients, is cut."""
@@ -84,7 +86,7 @@ class TensorParallel:
                 raise Unsplittable(f"no module takes the input of {names} for them alone, to gather its sequence once")
             self.entries += [entry] if entry else []
 
-    def _entry(self, value: Value, layers: list[Layer]) -> Entry | None:
+    def _entry(self, value: Value, layers: list[Layer]) -> SharedInput | None:
         tree, found = self.model.tree, None
         for path in lineage(layers[0].path):
             if not path or path in self.scopes:
@@ -98,7 +100,7 @@ class TensorParallel:
                 and inside == {layer.node.id for layer in layers}
                 and value.id not in call.outputs.values()
             ):
-                found = Entry(path, slots[0], value, tuple(layer.path for layer in layers))
+                found = SharedInput(path, slots[0], value, tuple(layer.path for layer in layers))
         return found
 
     def scope_source(self, scope: str) -> Node:
@@ -119,7 +121,7 @@ class TensorParallel:
             return False
         value = node.outputs[0].id
         takers = {enclosing(user.module, self.scopes) if user.is_op else None for user in tree.users(value)}
-        return len(takers) == 1 and None not in takers and value in self.sequence_values and layer.is_stock
+        return len(takers) == 1 and None not in takers and value in self.sequence_values and layer.has_torch_style
 
     def resizes(self) -> list[Resize]:
         """The sizes that the model's own code would see. A DTensor has its whole size."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from explorer.hardware import GPU, Cluster
 from explorer.hardware.constants import Kernels, Links
-from explorer.hardware.network import Span
+from explorer.hardware.network import GroupSpan
 from explorer.hardware.timings import Timings
 from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Schema, mapping, nullable, pair, record, sequence
 
@@ -28,7 +28,12 @@ _LINKS = _constants(
 )
 _POINTS = sequence(pair(AMOUNT, AMOUNT))
 _TIMINGS = record(
-    Timings, kind=TEXT, span=record(Span, ranks=INTEGER, nodes=INTEGER), points=_POINTS, link=AMOUNT, network=AMOUNT
+    Timings,
+    kind=TEXT,
+    span=record(GroupSpan, ranks=INTEGER, nodes=INTEGER),
+    points=_POINTS,
+    link=AMOUNT,
+    network=AMOUNT,
 )
 _GPU = record(
     GPU,

@@ -13,6 +13,8 @@ KINDS: tuple[Kind, ...] = ("compute", "recompute", "exposed")
 
 
 class Charge(NamedTuple):
+    """The seconds of a step that one node answers for."""
+
     node: Node
     section: str
     kind: Kind

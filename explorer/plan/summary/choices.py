@@ -14,8 +14,11 @@ from explorer.program.instructions import Compute, Convert
 Aspect = Literal["compute", "weights", "recompute"]
 
 
-class Choice(NamedTuple):
-    """`facts` is what was chosen, and `text` says it. `time` is the part of a step that follows from it."""
+class ModuleChoice(NamedTuple):
+    """What a plan chose for one aspect of one module.
+
+    `facts` is what was chosen, and `text` says it. `time` is the part of a step that follows from it.
+    """
 
     facts: object
     text: str
@@ -27,13 +30,13 @@ def placed(placements: Mapping[str, str]) -> str:
 
 
 @cached()
-def choices(plan: Plan) -> dict[tuple[str, Aspect], Choice]:
+def choices(plan: Plan) -> dict[tuple[str, Aspect], ModuleChoice]:
     """By a module's path, for its own nodes. The times add up to the step."""
     times: dict[tuple[str, Aspect], float] = defaultdict(float)
     for node, section, _, time in charges(plan):
-        again = section == "backward" and node.phase == "forward"
-        times[node.module, "weights" if node.op == "parameter" else "recompute" if again else "compute"] += time
-    found: dict[tuple[str, Aspect], Choice] = {}
+        recomputed = section == "backward" and node.phase == "forward"
+        times[node.module, "weights" if node.op == "parameter" else "recompute" if recomputed else "compute"] += time
+    found: dict[tuple[str, Aspect], ModuleChoice] = {}
     described: dict[Aspect, dict[str, tuple[object, str]]] = {
         "compute": _computing(plan),
         "weights": _storing(plan),
@@ -41,8 +44,8 @@ def choices(plan: Plan) -> dict[tuple[str, Aspect], Choice]:
     }
     for aspect, by_module in described.items():
         for module, (facts, text) in by_module.items():
-            found[module, aspect] = Choice(facts, text, times.pop((module, aspect), 0.0))
-    return found | {key: Choice(None, "", time) for key, time in times.items()}
+            found[module, aspect] = ModuleChoice(facts, text, times.pop((module, aspect), 0.0))
+    return found | {key: ModuleChoice(None, "", time) for key, time in times.items()}
 
 
 def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
@@ -96,11 +99,11 @@ def _recomputing(plan: Plan) -> dict[str, tuple[object, str]]:
                 found[node.module].add(node.name)
         return found
 
-    again = by_module(plan.program.backward)
+    recomputed = by_module(plan.program.backward)
     return {
         module: (
-            again[module],
-            "kept" if not again[module] else "recomputed" if again[module] == every else "partly recomputed",
+            recomputed[module],
+            "kept" if not recomputed[module] else "recomputed" if recomputed[module] == every else "partly recomputed",
         )
         for module, every in by_module(plan.program.forward).items()
     }

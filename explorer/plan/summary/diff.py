@@ -9,7 +9,7 @@ from explorer import deferred
 from explorer.errors import ExplorerError
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
-from explorer.plan.summary.choices import Aspect, Choice, choices
+from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
 from explorer.plan.summary.headline import percent
 from explorer.plan.summary.outline import Branch, outline_of
 from explorer.units import format_bytes, format_time
@@ -17,13 +17,15 @@ from explorer.units import format_bytes, format_time
 if TYPE_CHECKING:
     import pandas as pd
 
-_ABSENT = Choice(None, "", 0.0)
+_ABSENT = ModuleChoice(None, "", 0.0)
 _MOST_NAMED = 4
 
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """`changes` has the largest gain first, and their gains add up to `gain`. It is false where there are none.
+    """What changes from one plan to another.
+
+    `changes` has the largest gain first, and their gains add up to `gain`. It is false where there are none.
 
     A gain is the predicted time of the modules that changed. A change made alone may gain more or less, or not fit.
     """

@@ -35,7 +35,10 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`alternatives` has the plan's own placement first, and then the others, fastest first."""
+    """A tensor's placement beside the others that it could have.
+
+    `alternatives` has the plan's own placement first, and then the others, fastest first.
+    """
 
     plan: Plan
     name: str

@@ -11,6 +11,8 @@ from explorer.units import format_bytes, format_time
 
 
 class Figure(NamedTuple):
+    """One headline number, as text."""
+
     label: str
     value: str
     detail: str

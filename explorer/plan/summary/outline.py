@@ -15,7 +15,7 @@ _MINOR_WEIGHT = 0.01  # of the largest in its module
 
 
 @dataclass(eq=False)
-class Row:
+class OutlineRow:
     """The nodes that play one part in each repeat of a module."""
 
     label: str
@@ -34,7 +34,7 @@ class Branch:
     repeats: int = 1  # in one of its parent
     in_stack: bool = False  # it or a sibling of the same name but for a number repeats
     children: list["Branch"] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[OutlineRow] = field(default_factory=list)
 
     def walk(self) -> Iterator["Branch"]:
         yield self
@@ -49,6 +49,8 @@ class Branch:
 
 
 class Outline:
+    """The folded module tree, and the place of each module and node in it."""
+
     def __init__(self, graph: Graph) -> None:
         self._nodes: dict[str, list[Node]] = defaultdict(list)
         self._below: dict[str, dict[str, str]] = defaultdict(dict)  # by path: each child's own name, and its path
@@ -102,7 +104,7 @@ class Outline:
         for nodes in rows.values():
             first, leaf = nodes[0], _leaf(nodes[0])
             folded = name + leaf if len(nodes) > 1 and leaf != first.name else first.name
-            branch.rows.append(Row(leaf.lstrip(".:") or leaf, folded, [node.id for node in nodes]))
+            branch.rows.append(OutlineRow(leaf.lstrip(".:") or leaf, folded, [node.id for node in nodes]))
         for stem, structure in order:
             members = families[stem][structure]
             shown = _listed(list(members))

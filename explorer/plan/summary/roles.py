@@ -20,7 +20,8 @@ _BY_OP = {ops.EMBEDDING: "the embeddings", ops.GROUPED_MATMUL: "the experts"} | 
 
 
 class Anatomy(NamedTuple):
-    """
+    """What the parts of a graph are.
+
     Attributes:
         weights: For each value that follows from weights alone, the largest parameter behind it.
         parts: For each costly forward node, what it belongs to: "attention", "the MLPs".
@@ -30,7 +31,7 @@ class Anatomy(NamedTuple):
     parts: dict[int, str]
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """A forward op that reads a weight, with a role for each mesh axis."""
 
     node: Node
@@ -109,7 +110,7 @@ def split_axes(layout: Layout) -> set[int]:
     return {axis for axes in layout.dims for axis in axes}
 
 
-def weight_uses(plan: Plan) -> Iterator[Use]:
+def weight_uses(plan: Plan) -> Iterator[WeightUse]:
     graph, buffers, weights = plan.graph, plan.program.buffers, anatomy_of(plan.graph).weights
     batches = [
         (i.batch_dim, graph.nodes[i.node].shape[i.batch_dim]) for i in graph.inputs.values() if i.batch_dim is not None
@@ -125,7 +126,7 @@ def weight_uses(plan: Plan) -> Iterator[Use]:
                         roles[axis] = DATA if dim == _batch_dim(node.shape, batches) else SEQUENCE
                 for axis in split_axes(buffers[buffer].layout):
                     roles[axis] = TENSOR
-                yield Use(node, graph.nodes[weights[value.id]], tuple(roles))
+                yield WeightUse(node, graph.nodes[weights[value.id]], tuple(roles))
 
 
 def _batch_dim(shape: tuple[int, ...], batches: list[tuple[int, int]]) -> int:

@@ -12,7 +12,7 @@ from explorer.plan.summary.roles import (
     REPLICATED,
     SEQUENCE,
     TENSOR,
-    Use,
+    WeightUse,
     anatomy_of,
     split_axes,
     weight_uses,
@@ -45,10 +45,10 @@ def _over(plan: Plan, what: str, where: Mapping[int, str]) -> str:
     return f"{what} {first}" + (f" (and {' and '.join(others)})" if others else "")
 
 
-def _parallelism(plan: Plan, uses: list[Use]) -> list[str]:
+def _parallelism(plan: Plan, uses: list[WeightUse]) -> list[str]:
     parts = anatomy_of(plan.graph).parts
     uses = [use for use in uses if use.node.id in parts] or uses
-    by_part: dict[str, list[Use]] = defaultdict(list)
+    by_part: dict[str, list[WeightUse]] = defaultdict(list)
     for use in uses:
         by_part[parts.get(use.node.id, "the layers")].append(use)
     whole = sum(use.size for use in uses)
@@ -73,11 +73,11 @@ def _parallelism(plan: Plan, uses: list[Use]) -> list[str]:
     return clauses
 
 
-def _share(uses: list[Use], axis: int, role: str) -> float:
+def _share(uses: list[WeightUse], axis: int, role: str) -> float:
     return sum(use.size for use in uses if use.roles[axis] == role) / (sum(use.size for use in uses) or 1)
 
 
-def _storage(plan: Plan, uses: list[Use]) -> str:
+def _storage(plan: Plan, uses: list[WeightUse]) -> str:
     """Tensor parallelism already says that its weights are split, so this is about those that are gathered."""
     graph = plan.graph
     in_place = {(use.parameter.id, axis) for use in uses for axis, role in enumerate(use.roles) if role == TENSOR}
@@ -106,10 +106,10 @@ def _storage(plan: Plan, uses: list[Use]) -> str:
 
 def _recomputation(plan: Plan) -> list[str]:
     graph, program = plan.graph, plan.program
-    again = [run for run in program.backward if isinstance(run, Compute) and run.recomputed and run.tasks]
-    if not again:
+    recomputed = [run for run in program.backward if isinstance(run, Compute) and run.recomputed and run.tasks]
+    if not recomputed:
         return []
-    share = _time(again) / (_time(run for run in program.forward if isinstance(run, Compute)) or 1)
+    share = _time(recomputed) / (_time(run for run in program.forward if isinstance(run, Compute)) or 1)
     cost = f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward"
     outline, parts = outline_of(graph), anatomy_of(graph).parts
 
@@ -121,7 +121,7 @@ def _recomputation(plan: Plan) -> list[str]:
         return times
 
     forward, repeats = by_block(program.forward), {}
-    for part, times in by_block(again).items():
+    for part, times in by_block(recomputed).items():
         whole = sum(times.values()) > (1 - _WORTH_SAYING) * sum(forward[part][block] for block in times)
         repeats[part if whole or part == CHEAP else f"part of {part}"] = times
     if not repeats:

@@ -31,8 +31,8 @@ def node_table(plan: Plan) -> pd.DataFrame:
                 if subject.op == "parameter":
                     collectives[subject.id][label] = None
         else:
-            again = isinstance(event.instruction, Compute) and event.instruction.recomputed
-            times[at, "recompute_time" if again else "time"] += task.time
+            recomputed = isinstance(event.instruction, Compute) and event.instruction.recomputed
+            times[at, "recompute_time" if recomputed else "time"] += task.time
     rows = []
     for node in plan.graph.nodes:
         layout = layouts[node.id]

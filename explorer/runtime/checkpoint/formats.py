@@ -19,13 +19,17 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
-class Store(Protocol):
+class TensorStore(Protocol):
+    """Saved tensors that can be read a part at a time."""
+
     shapes: dict[str, Shape]
 
     def read(self, key: str, box: Box) -> Tensor: ...
 
 
 class Safetensors:
+    """The tensors of one or more safetensors files."""
+
     def __init__(self, files: list[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
         self.files: dict[str, Path] = {}

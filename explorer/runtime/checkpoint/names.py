@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explorer.runtime.checkpoint.formats import Store
+from explorer.runtime.checkpoint.formats import TensorStore
 from explorer.sharding.layout import Box
 
 # peft moves a wrapped layer's weights down a level, and leaves the adapter's name out of its files.
@@ -62,7 +62,7 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
 class AsTransformers:
     """A store with the keys that `from_pretrained` gives it, which renames some and fuses others, such as experts."""
 
-    def __init__(self, store: Store, model: Any) -> None:
+    def __init__(self, store: TensorStore, model: Any) -> None:
         from transformers import conversion_mapping
         from transformers import core_model_loading as loading
 

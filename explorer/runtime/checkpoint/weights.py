@@ -11,7 +11,7 @@ from torch import Tensor
 from explorer.errors import ExplorerError, nearest
 from explorer.graph import Graph
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.checkpoint.formats import Safetensors, Store, open_store
+from explorer.runtime.checkpoint.formats import Safetensors, TensorStore, open_store
 from explorer.runtime.checkpoint.names import AsTransformers, match_keys, model_beside, spellings, whole
 from explorer.sharding.layout import Box, Shape, shape_of
 
@@ -21,6 +21,8 @@ _MOST_NAMED = 12
 
 
 class Wanted(NamedTuple):
+    """A tensor that the model needs."""
+
     shape: Shape
     dtype: torch.dtype
     aliases: tuple[str, ...] = ()
@@ -48,7 +50,8 @@ def matching(option: str, glob: object, wanted: Mapping[str, Wanted]) -> list[st
 
 
 class Weights:
-    """
+    """A model's tensors, matched to the keys of one or more checkpoints.
+
     Args:
         checkpoint: A safetensors file, index or folder, a hub name, or a distributed checkpoint. Of several, the last
             that has a tensor gives it.
@@ -65,11 +68,11 @@ class Weights:
         self.label = " + ".join(map(os.fspath, sources))
         self.wanted = dict(wanted)
         self.transforms = _by_name(transforms or {}, wanted)
-        self.found: dict[str, tuple[Store, str]] = {}
-        self.stores: list[Store] = []
+        self.found: dict[str, tuple[TensorStore, str]] = {}
+        self.stores: list[TensorStore] = []
         names = {name: spellings([name, *want.aliases]) for name, want in wanted.items()}
         for source in sources:
-            store: Store = open_store(source)
+            store: TensorStore = open_store(source)
             if isinstance(store, Safetensors) and store.files:
                 speller, plain = model, match_keys(names, store.shapes)
                 if speller is None and any(name not in plain and not want.optional for name, want in wanted.items()):

@@ -20,7 +20,8 @@ class Comm(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Communication:
-    """
+    """Your own collectives, or another allocator for the buffers of the built-in ones.
+
     Attributes:
         all_gather: Called as `(output_tensor, input_tensor, group, async_op)`, by keyword, on flat tensors that its
             `allocate(size, dtype=, device=)` made. It may return a handle to wait for.

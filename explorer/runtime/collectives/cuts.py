@@ -30,7 +30,10 @@ class Stretch(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """`ranks` parts of `dim`, which has `size`. This rank's has the length `own`, and each is padded to `longest`."""
+    """How a collective's ranks divide one dim.
+
+    `ranks` parts of `dim`, which has `size`. This rank's has the length `own`, and each is padded to `longest`.
+    """
 
     dim: int
     size: int

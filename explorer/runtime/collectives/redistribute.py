@@ -33,7 +33,7 @@ class Collectives:
 
     Attributes:
         around: Given a collective's kind and larger buffer, a context to run it in.
-        alone: The peers are faked.
+        fake_peers: No other rank exists, and a collective only fills its output.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Collectives:
             for group in self.groups.values()
         }
         self.around: Callable[[str, int], AbstractContextManager[object]] = unwatched
-        self.alone = False
+        self.fake_peers = False
 
     def box(self, layout: Layout, shape: Shape) -> Box:
         return layout.box(shape, self.mesh, self.coordinates)
@@ -68,7 +68,7 @@ class Collectives:
             with self.around("all_gather", output.nbytes):
                 if (comm := self._own[group].all_gather) is not None:
                     staged_all_gather(comm, group, output, tensor)
-                elif self.alone:  # the fake backend would launch a copy for each peer, and keep the host busy
+                elif self.fake_peers:  # the fake backend would launch a copy for each peer, and keep the host busy
                     output.view(group.size(), -1)[0].copy_(tensor.view(-1))
                     output.view(group.size(), -1)[1:].copy_(tensor.view(-1))
                 else:
@@ -80,7 +80,7 @@ class Collectives:
             with self.around("reduce_scatter", tensor.nbytes):
                 if (comm := self._own[group].reduce_scatter) is not None:
                     staged_reduce_scatter(comm, group, output, tensor)
-                elif self.alone:  # not every release's fake backend writes its output
+                elif self.fake_peers:  # not every release's fake backend writes its output
                     output.view(-1).copy_(tensor.view(group.size(), -1)[0])
                 else:
                     reduce_scatter_flat(output.view(-1), tensor.view(-1), group=group)
@@ -93,7 +93,7 @@ class Collectives:
     def all_to_all(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
         if tensor.numel():
             with self.around("all_to_all", tensor.nbytes):
-                if self.alone:
+                if self.fake_peers:
                     output.copy_(tensor)
                 else:
                     dist.all_to_all_single(as_bytes(output), as_bytes(tensor), group=self.group(axes))

@@ -24,8 +24,11 @@ _MOST_OPS = 256  # a region's inputs live until it ends
 _FUNCTIONS: dict[Hashable, Kernel] = {}
 
 
-class Region:
-    """`parts` as one kernel. `outputs` are the buffers that outlive it."""
+class CompiledRegion:
+    """A stretch of local ops that torch.compile runs.
+
+    `parts` as one kernel. `outputs` are the buffers that outlive it.
+    """
 
     def __init__(
         self,
@@ -99,7 +102,7 @@ def _shares_memory(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[
 
 def with_regions(
     section: Sequence[Instruction], graph: Graph, kernels: Mapping[int, Kernel], box: Callable[[int], Box]
-) -> list[Instruction | Region]:
+) -> list[Instruction | CompiledRegion]:
     def is_local(instruction: Instruction) -> bool:
         if isinstance(instruction, Compute):
             node = graph.nodes[instruction.node]
@@ -108,7 +111,7 @@ def with_regions(
                 return True
         return isinstance(instruction, Free)
 
-    result: list[Instruction | Region] = []
+    result: list[Instruction | CompiledRegion] = []
     for local, group in itertools.groupby(section, is_local):
         stretch: list[Any] = list(group)
         for piece in _pieces(stretch) if local else [stretch]:
@@ -117,7 +120,7 @@ def with_regions(
                 # Frees that come before the first op need not wait for the last.
                 first = piece.index(parts[0])
                 freed = {part.buffer for part in piece[first:] if isinstance(part, Free)}
-                region = Region(parts, freed, graph, kernels, box)
+                region = CompiledRegion(parts, freed, graph, kernels, box)
                 result += [*piece[:first], region, *region.frees]
             else:
                 result += piece

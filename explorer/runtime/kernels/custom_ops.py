@@ -14,7 +14,7 @@ from explorer.sharding.signature import rule_for
 
 
 class Definition(NamedTuple):
-    """`function` is a pickle of the op's Python kernel, where it has one."""
+    """What a rank needs to define a user's op. `function` is a pickle of the op's Python kernel, where it has one."""
 
     op: str
     schema: str

@@ -11,6 +11,8 @@ _LEARNING_RATE = 1e-5  # a replay measures steps; it does not have to learn
 
 
 class Optimizer:
+    """One parameter's optimizer state and step."""
+
     def __init__(self, name: str, weight: Tensor) -> None:
         self.name, self.weight = name, weight
         self.state = [torch.zeros_like(weight) for _ in range(OPTIMIZERS[name][0])]

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from explorer.runtime.launch.watchdog import Progress, Watchdog, first_failure, no_progress
+from explorer.runtime.launch.watchdog import RankProgress, Watchdog, first_failure, no_progress
 
 # For one collective. It is long since the watchdog finds a hang first, and a rank may rightly wait for another's check.
 TIMEOUT = datetime.timedelta(minutes=30)
@@ -89,7 +89,7 @@ def _how_it_ended(folder: Path, rank: int, code: int) -> str:
 def _supervise(folder: Path, ranks: list[Any], timeout: float | None) -> str | None:
     """Returns when all are done, or with the first failure."""
     store = _store(folder, "watch")
-    progress, running = Progress(store), {process.sentinel: rank for rank, process in enumerate(ranks)}
+    progress, running = RankProgress(store), {process.sentinel: rank for rank, process in enumerate(ranks)}
     while running:
         for sentinel in multiprocessing.connection.wait(list(running), 1):
             ranks[rank := running.pop(sentinel)].join()

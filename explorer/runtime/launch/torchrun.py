@@ -15,6 +15,8 @@ from explorer.runtime.launch.watchdog import Watchdog, beat
 
 
 class Rank:
+    """This process, as one of torchrun's."""
+
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self.store, self.rank, self.world_size = store, rank, world_size
 

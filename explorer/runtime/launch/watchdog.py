@@ -34,7 +34,7 @@ def first_failure(store: Any) -> str | None:
     return store.get(_FAILURE).decode(errors="replace") if store.check([_FAILURE]) else None
 
 
-class Progress:
+class RankProgress:
     """The count of all ranks' progress, as one process watches it."""
 
     def __init__(self, store: Any) -> None:
@@ -81,7 +81,7 @@ class Watchdog:
         return text
 
     def _watch(self) -> None:
-        progress, seen = Progress(self._store), -1
+        progress, seen = RankProgress(self._store), -1
         try:
             while True:
                 if self._timeout < math.inf:

@@ -33,6 +33,8 @@ _MOST_WATCHED = 3  # steps
 
 @dataclass(frozen=True)
 class Job:
+    """What a replay was asked to do."""
+
     mode: str
     steps: int
     check: bool
@@ -48,7 +50,7 @@ class _Rank(NamedTuple):
 
 def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
     """Every rank of the default process group calls this. The first gets the result."""
-    alone = job.mode == "one_rank"
+    one_rank = job.mode == "one_rank"
     with tf32_set_to(plan.tf32):
         with warnings.catch_warnings(record=True) as caught:  # no one sees a rank's output
             warnings.simplefilter("always", ExplorerWarning)
@@ -63,11 +65,11 @@ def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
             mode=job.mode,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
-            step_time=timeline.duration if alone else statistics.median(step_times),
-            step_times=() if alone else tuple(step_times),
+            step_time=timeline.duration if one_rank else statistics.median(step_times),
+            step_times=() if one_rank else tuple(step_times),
             peak_memory=int(peak_memory),
             timeline=timeline,
-            loss=None if alone else loss,
+            loss=None if one_rank else loss,
             warnings=tuple({str(w.message): None for w in caught if issubclass(w.category, ExplorerWarning)}),
             torch_version=str(torch.__version__),
         )
@@ -77,9 +79,9 @@ def measure(plan: Plan, job: Job, device: torch.device) -> Measured | None:
 
 
 def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | None, Timeline]:
-    alone, clock = job.mode == "one_rank", Clock(device)
+    one_rank, clock = job.mode == "one_rank", Clock(device)
     stepper = Stepper(
-        plan, device, job.weights, communication=job.communication, draw_as_one_device=job.check, alone=alone
+        plan, device, job.weights, communication=job.communication, draw_as_one_device=job.check, fake_peers=one_rank
     )
     stepper.watcher = storage = StorageWatcher(stepper) if device.type == "cpu" else None  # a GPU's allocator counts
     stepper.forward_and_backward()  # also the warm-up
@@ -103,7 +105,7 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
             stepper.update()
         watchers.append(watcher)
     peak = storage.peak if storage else torch.cuda.max_memory_allocated(device)
-    if alone:
+    if one_rank:
         timeline = estimate(plan, statistics.median(times), [list(watcher.spans()) for watcher in watchers])
     else:
         watcher = sorted(watchers, key=lambda found: found.duration)[(len(watchers) - 1) // 2]

@@ -27,7 +27,8 @@ _FIGURES = ("step_time", "compute_time", "comm_time", "exposed_comm_time", "peak
 
 @dataclass(repr=False, eq=False)
 class Measured:
-    """
+    """What the ranks of a replay measured.
+
     Attributes:
         step_time: The median of `step_times`, each of which is the slowest rank's. In "one_rank" it is an estimate,
             from the measured compute and the cost model's collectives, and there are no `step_times`.

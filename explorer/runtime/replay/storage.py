@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from explorer.program.instructions import Compute, Convert, Free, Instruction, Wait
 from explorer.runtime.executor import T
-from explorer.runtime.kernels.compiled import Region
+from explorer.runtime.kernels.compiled import CompiledRegion
 from explorer.runtime.replay.stepper import Stepper
 
 
@@ -64,7 +64,7 @@ class StorageWatcher:
         with allocations:
             return work()
 
-    def after(self, instruction: Instruction | Region) -> None:
+    def after(self, instruction: Instruction | CompiledRegion) -> None:
         executor = self._executor
         if self._micro_step != executor.micro_steps:  # what a micro-step starts with, and no instruction made
             self._micro_step = executor.micro_steps
@@ -72,7 +72,7 @@ class StorageWatcher:
                 self._release(buffer)
             for buffer in executor.slots.keys() - _targets(instruction):
                 self._hold(buffer)
-        if isinstance(instruction, Compute | Region):
+        if isinstance(instruction, Compute | CompiledRegion):
             for buffer in instruction.outputs:
                 self._hold(buffer)
         elif isinstance(instruction, Convert):
@@ -109,5 +109,5 @@ class StorageWatcher:
             self._live -= 0 if self._users[key] else key[1]
 
 
-def _targets(instruction: Instruction | Region) -> set[int]:
+def _targets(instruction: Instruction | CompiledRegion) -> set[int]:
     return {part.target for part in instruction.parts} if isinstance(instruction, Convert) else set()

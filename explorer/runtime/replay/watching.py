@@ -10,14 +10,14 @@ from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Inst
 from explorer.runtime.collectives.redistribute import unwatched
 from explorer.runtime.devices import Clock
 from explorer.runtime.executor import Executor, T
-from explorer.runtime.kernels.compiled import Region
+from explorer.runtime.kernels.compiled import CompiledRegion
 from explorer.traces.predicted import compute_kind
 from explorer.traces.timeline import Span
 
 Timed = Compute | Convert | Store | Update
 
 
-class _Call(NamedTuple):
+class _CollectiveCall(NamedTuple):
     kind: str
     nbytes: int
     start: Any
@@ -25,10 +25,10 @@ class _Call(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    instruction: Timed | Region
+    instruction: Timed | CompiledRegion
     start: Any
     end: Any
-    calls: list[_Call]
+    calls: list[_CollectiveCall]
 
 
 class StepWatcher:
@@ -37,7 +37,9 @@ class StepWatcher:
     def __init__(self, executor: Executor, clock: Clock) -> None:
         self.executor, self.clock = executor, clock
         self._marks: list[_Mark] = []
-        self._calls: dict[int, list[_Call]] = defaultdict(list)  # of the instruction that each stream is running
+        self._calls: dict[int, list[_CollectiveCall]] = defaultdict(
+            list
+        )  # of the instruction that each stream is running
 
     def __enter__(self) -> "StepWatcher":
         self.executor.watcher = self
@@ -55,7 +57,7 @@ class StepWatcher:
     def _call(self, stream: int, kind: str, nbytes: int) -> Iterator[None]:
         start = self.clock.mark()
         yield
-        self._calls[stream].append(_Call(kind, nbytes, start, self.clock.mark()))
+        self._calls[stream].append(_CollectiveCall(kind, nbytes, start, self.clock.mark()))
 
     def stage(self, instruction: Convert, stream: int, work: Callable[[], T]) -> T:
         if not instruction.background:
@@ -64,14 +66,14 @@ class StepWatcher:
         self._marks.append(_Mark(instruction, start, self.clock.mark(), self._calls.pop(stream, [])))
         return result
 
-    def after(self, instruction: Instruction | Region) -> None:
+    def after(self, instruction: Instruction | CompiledRegion) -> None:
         if isinstance(instruction, Wait) or (isinstance(instruction, Convert) and instruction.background):
             self._last = self.clock.mark()
         elif not isinstance(instruction, Free) and self._does_work(instruction):
             start, self._last = self._last, self.clock.mark()
             self._marks.append(_Mark(instruction, start, self._last, self._calls.pop(BLOCKING, [])))
 
-    def _does_work(self, instruction: Timed | Region) -> bool:
+    def _does_work(self, instruction: Timed | CompiledRegion) -> bool:
         if isinstance(instruction, Compute) and self.executor.graph.nodes[instruction.node].is_view:
             made, base = (self.executor.slots[buffers[0]] for buffers in (instruction.outputs, instruction.inputs))
             return made.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()  # a reshape had to copy
@@ -89,7 +91,7 @@ class StepWatcher:
         graph = self.executor.graph
         for instruction, start, end, calls in self._marks:
             start, end = self._at(start), self._at(end)
-            if isinstance(instruction, Region):
+            if isinstance(instruction, CompiledRegion):
                 shares = [(part, sum(task.time for task in part.tasks)) for part in instruction.parts]
                 shares = [share for share in shares if share[1]] or [(instruction.parts[-1], 1.0)]
                 rate = (end - start) / sum(share for _, share in shares)

@@ -8,17 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from explorer.program.bucket_sizes import Overhead
+from explorer.program.bucket_pricing import Overhead
 from explorer.program.instructions import Task
 from explorer.program.windows import Window
-from explorer.solver.milp.linear import ZERO, Expr, Model, total, weighted
+from explorer.solver.milp.linear import ZERO, Expr, LinearModel, total, weighted
 
 _LINKS = ("", "node", "network")
 
 
 @dataclass(frozen=True, eq=False)
 class Busy:
-    """`times` are on the GPU itself, on the links inside a node, and on the network. Each overhead has its share."""
+    """The time that some tasks take.
+
+    `times` are on the GPU itself, on the links inside a node, and on the network. Each overhead has its share.
+    """
 
     times: tuple[Expr, ...]
     overheads: tuple[tuple[Overhead, Expr], ...]
@@ -40,7 +43,7 @@ def _largest(overheads: Iterable[tuple[Overhead, Expr]]) -> Overhead:
     return max((overhead for overhead, _ in overheads), key=lambda overhead: overhead.time)
 
 
-def _times(stream: Counter[Busy], model: Model, unit: float) -> list[Expr]:
+def _times(stream: Counter[Busy], model: LinearModel, unit: float) -> list[Expr]:
     """A stream's time on each of `_LINKS`."""
     parts = [[(count / unit, busy.times[i]) for busy, count in stream.items()] for i in range(len(_LINKS))]
     buckets: dict[Hashable, list[tuple[Overhead, Expr]]] = defaultdict(list)
@@ -53,8 +56,11 @@ def _times(stream: Counter[Busy], model: Model, unit: float) -> list[Expr]:
     return [weighted(part) for part in parts]
 
 
-class Ledger:
-    """A window has a point for its start, two for each node (its conversions, then the node) and one for its end."""
+class StepCosts:
+    """The time of each window and the bytes at each point, as the formulation adds them.
+
+    A window has a point for its start, two for each node (its conversions, then the node) and one for its end.
+    """
 
     def __init__(self, windows: Sequence[Window]) -> None:
         self.starts = [0, *np.cumsum([2 * len(window.nodes) + 2 for window in windows]).tolist()]
@@ -75,7 +81,7 @@ class Ledger:
         if nbytes is not ZERO and first <= last:
             self._spans.append((self._sizes.setdefault(nbytes, len(self._sizes)), first, last + 1, to_overlap))
 
-    def step_time(self, model: Model, unit: float, slowdown: float) -> tuple[Expr, Expr, list[int]]:
+    def step_time(self, model: LinearModel, unit: float, slowdown: float) -> tuple[Expr, Expr, list[int]]:
         """The time of all windows, the same with nothing hidden, and for each window the first one like it.
 
         A window costs the largest of: its compute and blocking collectives, its background stream, and each link.
@@ -101,7 +107,7 @@ class Ledger:
                 kinds[window] = windows[0]
         return weighted(times), weighted(sums), kinds
 
-    def memory(self, model: Model, *, overlapped: bool) -> "Memory":
+    def memory(self, model: LinearModel, *, overlapped: bool) -> "Memory":
         spans = np.array(self._spans)
         size, first, stop, _ = spans[spans[:, 3] <= overlapped].T
         changes = sparse.coo_array(

@@ -1,7 +1,7 @@
 """The MILP: the time and memory of the program that the lowering would emit, in terms of the decisions.
 
-It walks the whole graph, but twins share their variables, so its size is that of the folded graph. A block's nodes
-are recomputed in some whole number of its repeats: the earliest, whose activations would be held the longest. A
+It walks the whole graph, but a node's repeats share their variables, so its size is that of the folded graph. A block's
+nodes are recomputed in some whole number of its repeats: the earliest, whose activations would be held the longest. A
 weight is kept gathered in some whole number of them too: the last.
 """
 
@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from explorer.graph import Node, Value, ops
-from explorer.program.bucket_sizes import Overhead, Sizing, flat_bytes
+from explorer.program.bucket_pricing import BucketSizing, Overhead, flat_bytes
 from explorer.program.decisions import Decisions
 from explorer.program.instructions import Task
 from explorer.program.pricing import Conversion, Pricer
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
-from explorer.solver.milp.costs import Busy, Ledger
-from explorer.solver.milp.linear import ONE, ZERO, Expr, Model, total, weighted
-from explorer.solver.milp.redistribution import Cases, Pair, Supply, supply
+from explorer.solver.milp.costs import Busy, StepCosts
+from explorer.solver.milp.linear import ONE, ZERO, Expr, LinearModel, total, weighted
+from explorer.solver.milp.redistribution import Cases, Pair, Redistribution, redistribution
 from explorer.solver.milp.space import Space
 
 T = TypeVar("T")
@@ -32,54 +32,83 @@ TIME_SCALE = 1000.0  # the objective of a step that is all compute at the best l
 
 
 class Use(NamedTuple):
+    """One read of a value, at a program point."""
+
     point: int
     node: Node
     input: int
 
 
 class Formulation:
+    """The variables, rows and objectives for one space at one set of prices.
+
+    Attributes:
+        time: The step time with communication overlapped, in units of `seconds`.
+        blocking_time: The same with all communication exposed.
+        ties: A small term to add to either.
+        memory, blocking_memory: The live bytes with, and without, the buffers of collectives in flight.
+        peak: A variable to bound memory by, where memory is what is minimized.
+    """
+
     def __init__(self, space: Space, pricer: Pricer) -> None:
         self.space, self.pricer, self.graph = space, pricer, pricer.graph
-        self.model, self.ledger = Model(), Ledger(space.windows)
-        self._twin, self._group_of = space.grouping.twin, space.grouping.group_of
-        self._choices = [self.model.one_of(len(options)) for options in space.options]
+        self.model, self.costs, self._sizing = LinearModel(), StepCosts(space.windows), BucketSizing(pricer)
+        self._representative, self._group_of = space.grouping.representative, space.grouping.group_of
         self._segment = {node.id: segment for segment in space.segments for node in segment.nodes}
         self._memo: dict[Hashable, Any] = {}
-        self._supplies: dict[tuple[int, int], Supply] = {}
-        self._uses: dict[int, dict[int, list[Use]]] = defaultdict(dict)  # by value, then by window
-        self._points: dict[int, list[int]] = defaultdict(list)  # where each node runs
+        self._redistributions: dict[tuple[int, int], Redistribution] = {}
         self._least_compute = 0.0
-        for index, window in enumerate(space.windows):
+        self._points, self._uses = self._program_points()
+        self._bucketable = self._bucketable_elements()
+
+        self._choices = [self.model.one_of(len(options)) for options in space.options]
+        self._add_ops()
+        optimizer_time = total([self._add_source(node) for node in self.graph.nodes if node.op in ops.SOURCES])
+        self._add_tensors()
+        self._state_time(optimizer_time)
+        self.peak = self.model.variable(np.inf)
+        self.memory = self.costs.memory(self.model, overlapped=True)
+        self.blocking_memory = self.costs.memory(self.model, overlapped=False)
+
+    def _program_points(self) -> tuple[dict[int, list[int]], dict[int, dict[int, list[Use]]]]:
+        """Where each node runs; and by value and then by window, where each value is read."""
+        points: dict[int, list[int]] = defaultdict(list)
+        uses: dict[int, dict[int, list[Use]]] = defaultdict(dict)
+        for index, window in enumerate(self.space.windows):
             for position, node in enumerate(window.nodes):
-                self._points[node.id].append(point := self.ledger.point(index, position))
+                points[node.id].append(point := self.costs.point(index, position))
                 for i, value in enumerate(node.inputs):
-                    self._uses[value.id].setdefault(index, []).append(Use(point, node, i))
-        self._sizing = Sizing(pricer)
-        self._company: Counter[tuple[int | None, bool]] = Counter()  # elements of weights, by window and in all
+                    uses[value.id].setdefault(index, []).append(Use(point, node, i))
+        return points, uses
+
+    def _bucketable_elements(self) -> Counter[tuple[int | None, bool]]:
+        """The elements of the weights that could share a bucket, for each of `_bucket_scopes`."""
+        elements: Counter[tuple[int | None, bool]] = Counter()
         for parameter in self.graph.parameters.values():
-            for key in self._companies(weight := self.graph.nodes[parameter.node].outputs[0]):
-                self._company[key] += weight.numel
-        for index, window in enumerate(space.windows):
+            for scope in self._bucket_scopes(weight := self.graph.nodes[parameter.node].outputs[0]):
+                elements[scope] += weight.numel
+        return elements
+
+    def _add_ops(self) -> None:
+        for index, window in enumerate(self.space.windows):
             for node in window.nodes:
                 self._add_run(node, index)
-        updates = total([self._add_source(node) for node in self.graph.nodes if node.op in ops.SOURCES])
+
+    def _add_tensors(self) -> None:
         for node in self.graph.nodes:
             for value in node.outputs:
-                for index in self._uses[value.id]:
-                    self._add_copies(value, index)
+                for window in self._uses[value.id]:
+                    self._add_copies(value, window)
                 if node.is_op and not node.is_view:
                     self._add_lifetime(node, value)
 
-        accum = pricer.settings.grad_accum
-        unit = (self._least_compute or 1e-6) / TIME_SCALE
-        time, unhidden, self.window_kinds = self.ledger.step_time(self.model, unit, pricer.cluster.compute_slowdown)
-        self.seconds = accum * unit  # per unit of the objective
-        self.time = time + 1 / self.seconds * updates
-        self.blocking_time = unhidden + 1 / self.seconds * updates
+    def _state_time(self, optimizer_time: Expr) -> None:
+        unit, slowdown = (self._least_compute or 1e-6) / TIME_SCALE, self.pricer.cluster.compute_slowdown
+        time, unhidden, self.window_kinds = self.costs.step_time(self.model, unit, slowdown)
+        self.seconds = self.pricer.settings.grad_accum * unit
+        self.time = time + 1 / self.seconds * optimizer_time
+        self.blocking_time = unhidden + 1 / self.seconds * optimizer_time
         self.ties = _HIDDEN_WORK * unhidden + Expr(dict.fromkeys(self.model.helpers, _HELPERS))
-        self.peak = self.model.variable(np.inf)
-        self.memory = self.ledger.memory(self.model, overlapped=True)
-        self.lean_memory = self.ledger.memory(self.model, overlapped=False)
 
     def unused_options(self, solution: np.ndarray) -> np.ndarray:
         """A mask of the variables that stand for options on which `solution` puts no weight."""
@@ -103,13 +132,13 @@ class Formulation:
         recomputed = set()
         for node_id in self.space.recompute:
             segment = self._segment[node_id]
-            if segment.index < round(self._again(self.graph.nodes[node_id]).at(solution) * segment.count):
+            if segment.index < round(self._recomputed(self.graph.nodes[node_id]).at(solution) * segment.count):
                 recomputed.add(node_id)
         kept = set()
-        for (value, window), found in self._supplies.items():
-            if found.keep is not ZERO and (mirror := self.space.windows[window].mirror):
+        for (value, window), copies in self._redistributions.items():
+            if copies.keep is not ZERO and (mirror := self.space.windows[window].mirror):
                 segment = self.space.segments[mirror - 1]
-                if segment.count - segment.index <= round(found.keep.at(solution) * segment.count):
+                if segment.count - segment.index <= round(copies.keep.at(solution) * segment.count):
                     kept.add((value, mirror))
         return Decisions(strategies, recomputed, kept)
 
@@ -119,12 +148,13 @@ class Formulation:
         return self._memo[key]
 
     def _group(self, node: Node) -> int:
-        return self._group_of[self._twin[node.id]]
+        return self._group_of[self._representative[node.id]]
 
     def _strategies(self, node: Node) -> list[Strategy]:
-        twin = self._twin[node.id]
+        representative = self._representative[node.id]
         return self._once(
-            ("strategies", twin), lambda: [o.strategies[twin] for o in self.space.options[self._group(node)]]
+            ("strategies", representative),
+            lambda: [o.strategies[representative] for o in self.space.options[self._group(node)]],
         )
 
     def _by_option(self, node: Node, keys: Sequence[T], share: Expr) -> list[tuple[T, Expr]]:
@@ -139,7 +169,7 @@ class Formulation:
 
     def _place(self, value: Value) -> tuple[int, int]:
         source = self.graph.producer[value.id]
-        return self._twin[source.id], source.outputs.index(value)
+        return self._representative[source.id], source.outputs.index(value)
 
     def _layouts(self, value: Value) -> list[Layout]:
         return [strategy.outputs[self._place(value)[1]] for strategy in self._strategies(self.graph.producer[value.id])]
@@ -151,17 +181,19 @@ class Formulation:
 
         return self._once(("nbytes", self._place(value), share), make)
 
-    def _again(self, node: Node) -> Expr:
+    def _recomputed(self, node: Node) -> Expr:
         """The share of its block's repeats in which a forward node is recomputed."""
         if node.id not in self.space.recompute:
             return ZERO
         count = self._segment[node.id].count
-        return self._once(("again", self._twin[node.id]), lambda: 1 / count * self.model.variable(count, integer=True))
+        return self._once(
+            ("again", self._representative[node.id]), lambda: 1 / count * self.model.variable(count, integer=True)
+        )
 
     def _runs(self, node: Node, window: int) -> Expr:
         if node.phase == "backward" or not self.space.windows[window].backward:
             return ONE
-        return self._supply(node.outputs[0], window).needed if node.is_view else self._again(node)
+        return self._redistribution(node.outputs[0], window).needed if node.is_view else self._recomputed(node)
 
     def _cases(self, value: Value, user: Node, index: int) -> Cases:
         """Users that are in one group and want the same layouts get the same object."""
@@ -183,15 +215,15 @@ class Formulation:
             )
 
         place = self._place(value)
-        return self._once(("edge", place, self._twin[user.id], index), make)
+        return self._once(("edge", place, self._representative[user.id], index), make)
 
     def _joint(self, a: int, i: int, b: int, j: int) -> Expr:
         if a > b:
             return self._joint(b, j, a, i)
         return self._once(("joint", a, b), lambda: self.model.joint(self._choices[a], self._choices[b]))[i][j]
 
-    def _supply(self, value: Value, window: int) -> Supply:
-        if (value.id, window) not in self._supplies:
+    def _redistribution(self, value: Value, window: int) -> Redistribution:
+        if (value.id, window) not in self._redistributions:
             edges: dict[int, tuple[Cases, list[Expr]]] = {}
             for use in self._uses[value.id][window]:
                 cases = {} if use.node.op == "gradient" else self._cases(value, use.node, use.input)
@@ -199,20 +231,22 @@ class Formulation:
                     edges.setdefault(id(cases) if cases else 0, (cases, []))[1].append(runs)
             uses = [(cases, self.model.any_of(runs)) for cases, runs in edges.values()]
             mirror = self.space.windows[window].mirror
-            forward = self._supply(value, mirror) if mirror is not None and mirror in self._uses[value.id] else None
+            forward = (
+                self._redistribution(value, mirror) if mirror is not None and mirror in self._uses[value.id] else None
+            )
             is_weight = self.pricer.is_weight(value)
 
             repeats = self.space.segments[mirror - 1].count if mirror and is_weight else 1
 
-            def make() -> Supply:
+            def make() -> Redistribution:
                 in_bucket = partial(self._in_bucket, value) if is_weight else None
                 price = cache(partial(self._price, value))
-                return supply(self.model, uses, price, in_bucket, forward, repeats)
+                return redistribution(self.model, uses, price, in_bucket, forward, repeats)
 
             key = (self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, repeats)
-            found = self._once(("supply", key), make)
-            self._supplies[value.id, window] = found
-        return self._supplies[value.id, window]
+            copies = self._once(("redistribution", key), make)
+            self._redistributions[value.id, window] = copies
+        return self._redistributions[value.id, window]
 
     def _price(self, value: Value, pair: Pair) -> Conversion:
         dies = bool(pair[0].partial) and self.pricer.has_one_reader(value)
@@ -224,7 +258,7 @@ class Formulation:
         """What a view reads lives as long as the view does."""
         if use.node.is_view:
             return max(self._last_read(later, window) for later in self._uses[use.node.outputs[0].id][window])
-        return self.ledger.last if use.node.op in ops.RESULTS else use.point
+        return self.costs.last if use.node.op in ops.RESULTS else use.point
 
     def _copy_span(self, value: Value, window: int) -> tuple[int, int]:
         uses = [
@@ -234,7 +268,7 @@ class Formulation:
 
     def _add_source(self, node: Node) -> Expr:
         """Returns the time of its optimizer step."""
-        self.ledger.hold(self._nbytes(node.outputs[0]), 0, self.ledger.last)
+        self.costs.hold(self._nbytes(node.outputs[0]), 0, self.costs.last)
         if node.op != "parameter" or not self.graph.parameters[node.name].has_gradient:
             return ZERO
 
@@ -243,8 +277,8 @@ class Formulation:
             state = weighted((self.pricer.optimizer_bytes(node, layout), share) for layout, share in cases)
             return state, weighted((self.pricer.update(node, layout).time, share) for layout, share in cases)
 
-        state, time = self._once(("optimizer", self._twin[node.id]), make)
-        self.ledger.hold(state, 0, self.ledger.last)
+        state, time = self._once(("optimizer", self._representative[node.id]), make)
+        self.costs.hold(state, 0, self.costs.last)
         return time
 
     def _add_run(self, node: Node, window: int) -> None:
@@ -258,15 +292,15 @@ class Formulation:
             ]
             return Busy.of(self._by_option(node, tasks, runs)), min(sum(t.time for t in found) for found in tasks)
 
-        busy, least = self._once(("run", self._twin[node.id], runs), make)
-        self.ledger.blocking[window][busy] += 1
+        busy, least = self._once(("run", self._representative[node.id], runs), make)
+        self.costs.blocking[window][busy] += 1
         self._least_compute += least if runs is ONE else 0
         if node.op == "gradient":
             self._add_gradient(node, window)
 
     def _add_gradient(self, node: Node, window: int) -> None:
         """A reduction has a window's time to run in the background. Until it ends, the unreduced gradient is held."""
-        ledger, value, point = self.ledger, node.inputs[0], self._points[node.id][0]
+        costs, value, point = self.costs, node.inputs[0], self._points[node.id][0]
         cases, weight = self._cases(value, node, 0), self.graph.nodes[node.args["target"]].outputs[0]
         accumulated = self.pricer.is_accumulated(node)
 
@@ -283,35 +317,37 @@ class Formulation:
         def held(how: Conversion, tasks: Sequence[Task | Overhead], layout: Layout) -> int:
             return self.pricer.nbytes(value, layout) + (flat_bytes(tasks) or how.scratch) + accumulated * how.nbytes
 
-        blocking, background, at_once, in_flight = self._once(("gradient", id(cases), self._twin[node.id]), make)
-        ledger.blocking[window][blocking] += 1
-        ledger.background[window + 1][background] += 1
-        ledger.hold(at_once, point - 1, point)
-        done = min(point + ledger.end(window) - ledger.starts[window], ledger.end(window + 1))
-        ledger.hold(in_flight, point + 1, done, to_overlap=True)
-        ledger.hold(self._nbytes(weight), 0 if accumulated else point + 1, ledger.last)
+        blocking, background, at_once, in_flight = self._once(
+            ("gradient", id(cases), self._representative[node.id]), make
+        )
+        costs.blocking[window][blocking] += 1
+        costs.background[window + 1][background] += 1
+        costs.hold(at_once, point - 1, point)
+        done = min(point + costs.end(window) - costs.starts[window], costs.end(window + 1))
+        costs.hold(in_flight, point + 1, done, to_overlap=True)
+        costs.hold(self._nbytes(weight), 0 if accumulated else point + 1, costs.last)
 
-    def _companies(self, weight: Value) -> list[tuple[int | None, bool]]:
-        """Vectors and matrices are mostly laid out differently, and so fill different buckets."""
+    def _bucket_scopes(self, weight: Value) -> list[tuple[int | None, bool]]:
+        """Its window, and the whole graph. Vectors and matrices mostly lie differently, and fill different buckets."""
         return [(window, len(weight.shape) > 1) for window in (min(self._uses[weight.id], default=0), None)]
 
     def _in_bucket(self, weight: Value, how: Conversion) -> Sequence[Task | Overhead]:
-        times = (self._company[key] / max(weight.numel, 1) for key in self._companies(weight))
+        times = (self._bucketable[key] / max(weight.numel, 1) for key in self._bucket_scopes(weight))
         return self._sizing.shared(how.tasks, *times)
 
     def _add_copies(self, value: Value, window: int) -> None:
-        found, ledger = self._supply(value, window), self.ledger
-        if not found.made:
+        copies, costs = self._redistribution(value, window), self.costs
+        if not copies.made:
             return
         first, last = self._copy_span(value, window)
-        ledger.blocking[window][found.blocking] += 1
-        ledger.background[window - 1][found.background] += 1
-        ledger.hold(found.copies, first, last)
-        ledger.hold(found.scratch, first, first)
-        ledger.hold(found.in_flight, ledger.starts[window - 1], ledger.end(window - 1), to_overlap=True)
-        ledger.hold(found.gathered, ledger.starts[window], first - 1, to_overlap=True)
-        if found.kept is not ZERO:
-            ledger.hold(found.kept, self._copy_span(value, self.space.windows[window].mirror or 0)[1] + 1, first - 1)
+        costs.blocking[window][copies.blocking] += 1
+        costs.background[window - 1][copies.background] += 1
+        costs.hold(copies.nbytes, first, last)
+        costs.hold(copies.scratch, first, first)
+        costs.hold(copies.in_flight, costs.starts[window - 1], costs.end(window - 1), to_overlap=True)
+        costs.hold(copies.gathered, costs.starts[window], first - 1, to_overlap=True)
+        if copies.kept is not ZERO:
+            costs.hold(copies.kept, self._copy_span(value, self.space.windows[window].mirror or 0)[1] + 1, first - 1)
 
     def _add_lifetime(self, node: Node, value: Value) -> None:
         made = self._points[node.id]
@@ -320,23 +356,23 @@ class Formulation:
         }
         later = [w for w in ends if node.phase == "forward" and self.space.windows[w].backward]
         end = max((point for window, point in ends.items() if window not in later), default=made[0])
-        self.ledger.hold(self._nbytes(value), made[0], end)
-        needed = self.model.any_of(self._supply(value, window).needed for window in later)
+        self.costs.hold(self._nbytes(value), made[0], end)
+        needed = self.model.any_of(self._redistribution(value, window).needed for window in later)
         last = max((ends[window] for window in later), default=made[-1])
-        if (again := self._again(node)) is ZERO:
-            self.ledger.hold(self._nbytes(value, needed), end + 1, last)
+        if (recomputed := self._recomputed(node)) is ZERO:
+            self.costs.hold(self._nbytes(value, needed), end + 1, last)
             return
 
         def saved() -> Expr:
             if self.space.recompute[node.id]:
-                self.model.at_most(needed, again)
+                self.model.at_most(needed, recomputed)
                 return ZERO
-            return ONE - again if needed is ONE else self.model.at_least(needed - again)
+            return ONE - recomputed if needed is ONE else self.model.at_least(needed - recomputed)
 
-        self.ledger.hold(self._nbytes(value, self._once(("saved", needed, again), saved)), end + 1, made[1] - 1)
-        self.ledger.hold(
-            self._nbytes(value, self.model.any_of([needed, again]) if len(node.outputs) > 1 else needed),
+        self.costs.hold(self._nbytes(value, self._once(("saved", needed, recomputed), saved)), end + 1, made[1] - 1)
+        self.costs.hold(
+            self._nbytes(value, self.model.any_of([needed, recomputed]) if len(node.outputs) > 1 else needed),
             made[1],
             made[1],
         )
-        self.ledger.hold(self._nbytes(value, needed), made[1] + 1, last)
+        self.costs.hold(self._nbytes(value, needed), made[1] + 1, last)

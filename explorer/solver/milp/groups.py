@@ -2,7 +2,7 @@
 
 A matmul goes with its two gradients. The cheap ops between matmuls form regions, such as the residual stream or the
 inside of an MLP. Within a group, factors that are the same dim of the data form one class, and a choice is one
-class for each mesh axis. All of this is on the folded graph: a node stands for all of its twins.
+class for each mesh axis. All of this is on the folded graph: a node stands for all of its repeats.
 """
 
 import math
@@ -37,7 +37,10 @@ class DimClass:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """`edges` are those into its nodes. `takes_partials` says whether it may work on partial sums as they arrive."""
+    """Nodes that get one choice in the MILP.
+
+    `edges` are those into its nodes. `takes_partials` says whether it may work on partial sums as they arrive.
+    """
 
     nodes: list[Node]
     edges: list[Edge]
@@ -46,16 +49,18 @@ class Group:
 
 
 class Grouping:
-    """`alone` has the nodes that must choose for themselves."""
+    """A folded graph's nodes, sorted into groups. `ungrouped` has the nodes that must choose for themselves."""
 
-    def __init__(self, graph: Graph, twin: list[int], alone: Collection[int]) -> None:
-        self.graph, self.twin = graph, twin
-        self.nodes = [node for node in graph.nodes if twin[node.id] == node.id]
+    def __init__(self, graph: Graph, representative: list[int], ungrouped: Collection[int]) -> None:
+        self.graph, self.representative = graph, representative
+        self.nodes = [node for node in graph.nodes if representative[node.id] == node.id]
         self.signatures = {node.id: self._signature(node) for node in self.nodes}
-        self.edges = sorted({Edge(twin[e.source], e.output, twin[e.user], e.input) for e in edges_of(graph)})
+        self.edges = sorted(
+            {Edge(representative[e.source], e.output, representative[e.user], e.input) for e in edges_of(graph)}
+        )
         self._dims = DimClasses(self.signatures, self.edges)
         self._batch = self._dims.batch_of(graph)
-        self.groups = self._groups({twin[node_id] for node_id in alone})
+        self.groups = self._groups({representative[node_id] for node_id in ungrouped})
         self.group_of = {node.id: index for index, group in enumerate(self.groups) for node in group.nodes}
 
     def _signature(self, node: Node) -> Signature:
@@ -67,15 +72,15 @@ class Grouping:
             return replace(signature, outputs=[term]).fitted(node)
         return signature
 
-    def _groups(self, alone: set[int]) -> list[Group]:
-        nodes, sums = self.graph.nodes, self._sums_of_partials() - alone
+    def _groups(self, ungrouped: set[int]) -> list[Group]:
+        nodes, sums = self.graph.nodes, self._sums_of_partials() - ungrouped
         for edge in self.edges:  # where the batch can't stay split, what follows should choose again
             term = self.signatures[edge.user].inputs[edge.input]
             dims = [(edge.source, edge.output, dim) for dim, factor in enumerate(term) if factor is None]
             if nodes[edge.user].is_op and any(self._dims.of_output(*dim) in self._batch for dim in dims):
-                alone.add(edge.user)
+                ungrouped.add(edge.user)
         heavy = {node.id for node in self.nodes if node.op in ops.CONTRACTIONS}
-        light = {node.id for node in self.nodes if node.is_op or node.op == "output"} - heavy - sums - alone
+        light = {node.id for node in self.nodes if node.is_op or node.op == "output"} - heavy - sums - ungrouped
         sets = DisjointSet(node.id for node in self.nodes)
         led: set[int] = set()  # inputs that already follow a user
         for edge in self.edges:
@@ -83,15 +88,15 @@ class Grouping:
             whole = set(signature.inputs[edge.input]) | {None} >= set((signature.outputs or [()])[0])
             if {edge.source, edge.user} <= sums or ({edge.source, edge.user} <= light and whole):
                 sets.merge(edge.source, edge.user)
-            elif nodes[edge.source].op in ("input", "output_gradient") and edge.source not in led | alone:
+            elif nodes[edge.source].op in ("input", "output_gradient") and edge.source not in led | ungrouped:
                 sets.merge(edge.source, edge.user)
                 led.add(edge.source)
         for node in self.nodes:
-            origin = None if node.origin is None else self.twin[node.origin]
+            origin = None if node.origin is None else self.representative[node.origin]
             if node.op == "gradient":
-                sets.merge(node.id, self.twin[node.args["target"]])
+                sets.merge(node.id, self.representative[node.args["target"]])
             elif (
-                {node.id, origin} <= heavy - alone
+                {node.id, origin} <= heavy - ungrouped
                 or ({node.id, origin} <= light and self._share_an_input(node))
                 # The backward of attention draws its dropout mask again, which takes the forward's layout.
                 or (node.op == ops.ATTENTION_BACKWARD and is_random(node))
@@ -107,7 +112,7 @@ class Grouping:
         groups = []
         for root, group in members.items():
             operations = {node.id for node in group if node.is_op}
-            takes_partials = bool(operations) and operations <= sums | alone
+            takes_partials = bool(operations) and operations <= sums | ungrouped
             groups.append(Group(group, arriving[root], self._dim_classes(group, arriving[root]), takes_partials))
         return groups
 
@@ -141,9 +146,9 @@ class Grouping:
         ties: list[tuple[Factor, Factor]] = []
         for node in nodes:
             if node.op == "gradient":
-                target = self.twin[node.args["target"]]
+                target = self.representative[node.args["target"]]
                 ties += [((node.id, factor), (target, factor)) for factor in self.signatures[target].sizes]
-            elif node is not leader and node.origin is not None and self.twin[node.origin] == leader.id:
+            elif node is not leader and node.origin is not None and self.representative[node.origin] == leader.id:
                 if node.op in ops.CONTRACTIONS or node.op == ops.ATTENTION_BACKWARD:
                     pairs = self._mirrored(node, self.graph.nodes[node.origin])
                     ties += [((node.id, mine), (leader.id, theirs)) for mine, theirs in pairs]
@@ -182,7 +187,7 @@ class Grouping:
 
     def _mirrored(self, backward: Node, forward: Node) -> list[tuple[str, str]]:
         """Each factor of a backward op, paired with the forward op's factor for the same dim."""
-        mine, theirs = self.signatures[backward.id], self.signatures[self.twin[forward.id]]
+        mine, theirs = self.signatures[backward.id], self.signatures[self.representative[forward.id]]
         pairs: dict[str, str] = {}
         for value, term in zip(backward.inputs, mine.inputs, strict=True):
             if value in forward.inputs:

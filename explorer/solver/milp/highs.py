@@ -11,7 +11,7 @@ import numpy as np
 from highspy import HighsModelStatus as Status
 from scipy import sparse
 
-from explorer.solver.milp.linear import Model
+from explorer.solver.milp.linear import LinearModel
 
 _INFEASIBLE = (Status.kInfeasible, Status.kUnboundedOrInfeasible)
 _STOPPED_EARLY = (
@@ -37,7 +37,9 @@ _OPTIONS = {
 
 
 class Answer(NamedTuple):
-    """`bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all.
+    """What one call of HiGHS gives.
+
+    `bound` is proven: no solution has a lower objective. It is infinite where there is no solution at all.
 
     For an LP, `prices` has the least that raising each variable from 0 to 1 adds to the objective, and
     `rows_price` the most that loosening all the given rows by 1 takes from it.
@@ -54,7 +56,9 @@ UNKNOWN = Answer(None, math.inf, -math.inf)
 
 
 class Highs:
-    def __init__(self, model: Model) -> None:
+    """A linear model's matrices, ready to be solved with further rows."""
+
+    def __init__(self, model: LinearModel) -> None:
         self.integer = np.array(model.integer)
         self.upper = np.array(model.upper)
         self.lower = np.r_[1.0, np.zeros(len(model.upper) - 1)]

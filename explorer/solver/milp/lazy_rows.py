@@ -56,7 +56,7 @@ class LazyRows:
 
     def _worst_points(self, excess: np.ndarray) -> list[int]:
         excess[self._points] = 0
-        kinds = np.repeat(self.problem.window_kinds, np.diff(self.problem.ledger.starts))
+        kinds = np.repeat(self.problem.window_kinds, np.diff(self.problem.costs.starts))
         worst: list[int] = []
         for kind in np.unique(kinds[excess > 0]):
             points = np.flatnonzero((kinds == kind) & (excess > 0))

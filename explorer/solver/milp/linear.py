@@ -45,7 +45,7 @@ def total(exprs: Iterable[Expr]) -> Expr:
     return parts[0] if len(parts) == 1 else weighted((1, expr) for expr in parts)
 
 
-class Model:
+class LinearModel:
     """Variables from 0 up, and rows that are equal to 0 or at most 0."""
 
     def __init__(self) -> None:

@@ -21,10 +21,13 @@ _NEARBY_NODES = 200
 
 
 @dataclass(frozen=True)
-class Choice:
-    """`objective` is the MILP's own figure for the step time, and `bound` the least that it could be."""
+class Solution:
+    """A value for each of the MILP's variables.
 
-    solution: np.ndarray
+    `objective` is the MILP's own figure for the step time, and `bound` the least that it could be.
+    """
+
+    values: np.ndarray
     objective: float
     bound: float
     is_limited: bool  # by memory
@@ -36,66 +39,76 @@ class Choice:
 
 
 class Milp:
-    """`lean` picks the memory of a program whose collectives all block, with no room left to prefetch."""
+    """A formulation with its solver.
+
+    With `prefetch`, memory includes the buffers of collectives in flight. Without, it is that of a program whose
+    collectives all block.
+    """
 
     def __init__(self, problem: Formulation, exhaustive: bool) -> None:
         self.problem, self._highs, self._exhaustive = problem, Highs(problem.model), exhaustive
         self.is_tiny = len(problem.model.upper) <= _TINY
         self.gap = _TINY_GAP if self.is_tiny else 1e-3 if exhaustive else _GAP
-        self._smallest: dict[bool, Choice] = {}
-        self._free: Choice | None = None
+        self._smallest: dict[bool, Solution] = {}
+        self._free: Solution | None = None
 
     def bound(self, budget: float, same_samples: int | None = None) -> float:
         """The LP's step time within the budget, if the ranks along the axis `same_samples` do not split the batch."""
         problem = self.problem
-        rows = LazyRows(problem, self._highs, problem.time + problem.ties, problem.lean_memory, budget, math.inf)
+        rows = LazyRows(problem, self._highs, problem.time + problem.ties, problem.blocking_memory, budget, math.inf)
         options = {} if same_samples is None else {"zero": problem.splitting_the_batch(same_samples)}
         solution = rows.solve(relaxed=True, **options).solution
         return math.inf if solution is None else float(problem.time.at(solution) * problem.seconds)
 
-    def unlimited(self, deadline: float) -> Choice | None:
-        """The fastest choice with no limit on memory."""
-        choice = self._free or self.minimize(self.problem.time, False, math.inf, deadline)
-        self._free = choice if time.monotonic() < deadline else self._free
-        return choice
+    def unlimited(self, deadline: float) -> Solution | None:
+        """The fastest solution with no limit on memory."""
+        fastest = self._free or self.minimize(self.problem.time, prefetch=True, limit=math.inf, deadline=deadline)
+        self._free = fastest if time.monotonic() < deadline else self._free
+        return fastest
 
-    def least(self, lean: bool, deadline: float) -> Choice:
+    def least(self, *, prefetch: bool, deadline: float) -> Solution:
+        """The solution with the least memory."""
         objective = self.problem.peak + 1e-2 * self.gap * self.problem.time
-        if (found := self._smallest.get(lean) or self.minimize(objective, lean, None, deadline)) is None:
+        smallest = self._smallest.get(prefetch)
+        smallest = smallest or self.minimize(objective, prefetch=prefetch, limit=None, deadline=deadline)
+        if smallest is None:
             raise OutOfTime
         if time.monotonic() < deadline:
-            self._smallest[lean] = found
-        return found
+            self._smallest[prefetch] = smallest
+        return smallest
 
-    def has_proven(self, smallest: Choice) -> bool:
+    def has_proven(self, smallest: Solution) -> bool:
         """Whether the search for it ran to its end."""
-        return smallest is self._smallest.get(True)
+        return smallest is self._smallest.get(False)
 
     def minimize(
         self,
         objective: Expr,
-        lean: bool,
+        *,
+        prefetch: bool,
         limit: float | None,
         deadline: float,
         to_beat: float = math.inf,
         thorough: bool = True,
-    ) -> Choice | None:
+    ) -> Solution | None:
         """The LP first, which is often integral. Then the MILP over only the options that the LP uses, and last,
         if that leaves a gap and it is to be `thorough`, over all that the LP's prices do not rule out."""
-        rows = LazyRows(self.problem, self._highs, objective + self.problem.ties, self._memory(lean), limit, deadline)
+        rows = LazyRows(
+            self.problem, self._highs, objective + self.problem.ties, self._memory(prefetch), limit, deadline
+        )
         relaxed = rows.solve(relaxed=True)
         if relaxed.solution is None or relaxed.bound * self.problem.seconds >= to_beat:
             return None
 
-        def choice(solution: np.ndarray, bound: float) -> Choice:
+        def solution_of(solution: np.ndarray, bound: float) -> Solution:
             figures = objective.at(solution), bound - self.problem.ties.at(solution)
             value, least = (float(figure * self.problem.seconds) for figure in figures)
-            return Choice(
+            return Solution(
                 solution, value, least, rows.is_limited, float(relaxed.rows_price / rows.scale * self.problem.seconds)
             )
 
         if self._highs.is_integral(relaxed.solution):
-            return choice(relaxed.solution, relaxed.bound)
+            return solution_of(relaxed.solution, relaxed.bound)
 
         def near(*solutions: np.ndarray) -> Answer:
             unused = self.problem.unused_options(sum(solutions, np.zeros(1)))
@@ -106,11 +119,11 @@ class Milp:
             return None
         if best.solution is None and limit is not None:
             # Close to the least memory, plans are hard to come by. The smallest is one, and leads to others.
-            smallest = self.least(lean, deadline)
-            if self.peak(smallest, lean) > limit + 0.5:
+            smallest = self.least(prefetch=prefetch, deadline=deadline)
+            if self.peak(smallest, prefetch=prefetch) > limit + 0.5:
                 return None
-            start = Answer(smallest.solution, float(rows.costs @ smallest.solution), bound)
-            best = min(near(relaxed.solution, smallest.solution), start, key=lambda answer: answer.value)
+            start = Answer(smallest.values, float(rows.costs @ smallest.values), bound)
+            best = min(near(relaxed.solution, smallest.values), start, key=lambda answer: answer.value)
         if best.solution is None:
             best = rows.solve(mip_rel_gap=self.gap)
             bound = max(bound, best.bound)
@@ -122,10 +135,10 @@ class Milp:
                 whole = rows.solve(zero=ruled_out, mip_rel_gap=self.gap, objective_bound=goal, mip_max_nodes=nodes)
                 best = min(best, whole, key=lambda answer: answer.value)
                 bound = max(bound, min(whole.bound, goal))
-        return None if best.solution is None else choice(best.solution, bound)
+        return None if best.solution is None else solution_of(best.solution, bound)
 
-    def _memory(self, lean: bool) -> Memory:
-        return self.problem.lean_memory if lean else self.problem.memory
+    def _memory(self, prefetch: bool) -> Memory:
+        return self.problem.memory if prefetch else self.problem.blocking_memory
 
-    def peak(self, choice: Choice, lean: bool) -> float:
-        return float(self._memory(lean).profile(choice.solution).max())
+    def peak(self, solution: Solution, *, prefetch: bool) -> float:
+        return float(self._memory(prefetch).profile(solution.values).max())

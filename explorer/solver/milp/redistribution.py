@@ -3,25 +3,26 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from explorer.program.bucket_sizes import Overhead, flat_bytes
+from explorer.program.bucket_pricing import Overhead, flat_bytes
 from explorer.program.instructions import Task
 from explorer.program.pricing import Conversion
 from explorer.sharding.layout import Layout
 from explorer.solver.milp.costs import Busy
-from explorer.solver.milp.linear import ONE, ZERO, Expr, Model, total, weighted
+from explorer.solver.milp.linear import ONE, ZERO, Expr, LinearModel, total, weighted
 
 Pair = tuple[Layout, Layout]
 Cases = Mapping[Pair, Expr]  # the pairs of layouts on one edge that need a conversion; at most one holds
 
 
 @dataclass(frozen=True, eq=False)
-class Supply:
-    """
+class Redistribution:
+    """The conversions that get one value to its users in one window.
+
     Attributes:
         needed: The share of blocks in which the value itself must be at hand.
         made: The conversions that run in the window.
         keep: The share of blocks that hold the forward window's copies instead, where there is that choice.
-        copies, kept: The bytes of the copies that are used, and of those that come from the forward.
+        nbytes, kept: The bytes of the copies that are used, and of those that come from the forward.
         scratch: The extra bytes while the conversions run.
         in_flight, gathered: The bytes of the background conversions while they run, and once they are done.
     """
@@ -31,21 +32,21 @@ class Supply:
     keep: Expr
     blocking: Busy
     background: Busy
-    copies: Expr
+    nbytes: Expr
     kept: Expr
     scratch: Expr
     in_flight: Expr
     gathered: Expr
 
 
-def supply(
-    model: Model,
+def redistribution(
+    model: LinearModel,
     uses: list[tuple[Cases, Expr]],
     price: Callable[[Pair], Conversion],
     in_bucket: Callable[[Conversion], Sequence[Task | Overhead]] | None,
-    forward: Supply | None,
+    forward: Redistribution | None,
     repeats: int,
-) -> Supply:
+) -> Redistribution:
     """`uses` has each edge's cases, and the share of blocks in which its user runs.
 
     Only a weight has `in_bucket`, and is converted in the background. It is kept in a whole number of `repeats`.
@@ -89,15 +90,15 @@ def supply(
     def scratch(cases: Cases) -> Expr:
         return weighted((price(pair).scratch, share) for pair, share in cases.items())
 
-    return Supply(
-        needed,
-        made,
-        keep,
-        Busy.of((price(pair).tasks, share) for pair, share in blocking.items()),
-        Busy.of(bucketed),
-        size(wanted),
-        size(kept),
-        scratch(made),
-        size(hidden) + scratch(hidden) + weighted((flat_bytes(tasks), share) for tasks, share in bucketed),
-        size(hidden),
+    return Redistribution(
+        needed=needed,
+        made=made,
+        keep=keep,
+        blocking=Busy.of((price(pair).tasks, share) for pair, share in blocking.items()),
+        background=Busy.of(bucketed),
+        nbytes=size(wanted),
+        kept=size(kept),
+        scratch=scratch(made),
+        in_flight=size(hidden) + scratch(hidden) + weighted((flat_bytes(tasks), share) for tasks, share in bucketed),
+        gathered=size(hidden),
     )

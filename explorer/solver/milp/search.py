@@ -12,18 +12,20 @@ from explorer.program.pricing import Pricer
 from explorer.program.simulator import simulate
 from explorer.solver.milp.formulation import Formulation
 from explorer.solver.milp.linear import Expr
-from explorer.solver.milp.minimize import Choice, Milp
+from explorer.solver.milp.minimize import Milp, Solution
 from explorer.solver.milp.space import Space
 
-_TIGHTENINGS = 6
-_CLOSE = 0.005
-_MISLED = 1.05
+_TIGHTENINGS = 6  # how often the MILP's limit is lowered, when its plan turns out to be over the budget
+_CLOSE = 0.005  # of a step: too little to solve again for
+_MISLED = 1.05  # a simulated step this far over the objective shows that the MILP misjudged it
 
 
 class _Attempt(NamedTuple):
-    choice: Choice
-    found: Candidate
-    lean: bool
+    """A solution whose program fits, and how the MILP was set up to find it."""
+
+    solution: Solution
+    candidate: Candidate
+    prefetch: bool
     thorough: bool
 
 
@@ -42,75 +44,95 @@ class Search:
         return bound if bound < math.inf else 0.0
 
     def fastest(self, budget: float, deadline: float = math.inf) -> Candidate:
-        """The fastest plan within the budget, or else the smallest."""
+        """The fastest candidate within the budget, or else the smallest."""
         milp, attempts = self.milp, self._attempts(budget, deadline)
-        found = [attempt.found for attempt in attempts]
+        candidates = [attempt.candidate for attempt in attempts]
         # The MILP's memory is an upper bound in places, so the plans at the two ends may fit where it thinks not.
-        if not attempts or attempts[0].choice.is_limited:
-            if (free := milp.unlimited(deadline)) and milp.peak(free, True) <= budget * 1.01:
-                found.append(self._scheduled(free, budget))
+        if not attempts or attempts[0].solution.is_limited:
+            if (free := milp.unlimited(deadline)) and milp.peak(free, prefetch=False) <= budget * 1.01:
+                candidates.append(self._simulated(free, budget))
             if not attempts or milp.is_tiny:
-                found += self._near_the_least(budget, deadline, alone=not attempts)
-        if not (fitting := [plan for plan in found if plan.peak <= budget]):
-            return min(found, key=lambda plan: plan.peak)
-        first, best = fitting[0], min(fitting, key=lambda plan: plan.time)
+                candidates += self._near_the_least(budget, deadline, last_resort=not attempts)
+        if not (fitting := [candidate for candidate in candidates if candidate.peak <= budget]):
+            return min(candidates, key=lambda candidate: candidate.peak)
+        first, best = fitting[0], min(fitting, key=lambda candidate: candidate.time)
         return best if best is first else replace(best, gap=first.gap_of(best))
 
     def _attempts(self, budget: float, deadline: float) -> list[_Attempt]:
-        """The MILP first leaves room to prefetch a window ahead. Where that room is dear it may be better spent, so it
-        tries without, and last with all communication counted as exposed. The first that is returned gives the gap."""
-        problem, milp = self.problem, self.milp
-        attempt = partial(self._fitting, budget=budget, deadline=deadline)
-        best = attempt(problem.time, lean=False, thorough=False)
-        others: list[_Attempt | None] = []
-        if best is None or self._room_is_dear(best.choice):
-            to_beat = best.found.time * (1 - milp.gap) if best else math.inf
-            if lean := attempt(problem.time, lean=True, thorough=best is None, to_beat=to_beat):
-                if lean.found.time > lean.choice.objective * (1 + _CLOSE):
-                    others.append(attempt(problem.blocking_time, lean=True, thorough=False))
-                best, beaten = (best, lean) if best and best.found.time <= lean.found.time else (lean, best)
-                others.append(beaten)
-        if best and not best.thorough and best.choice.gap > milp.gap:
-            best, others = attempt(problem.time, lean=best.lean, thorough=True), [best, *others]
-        return [found for found in (best, *others) if found]
+        """The solutions that fit. The first gives the gap."""
+        solve = partial(self._fitting, self.problem.time, budget=budget, deadline=deadline)
+        # First a quick solve, which leaves room to prefetch a window ahead.
+        roomy = solve(prefetch=True, thorough=False)
+        attempts = [roomy] if roomy else []
+        # Where that room is dear, it may be better spent on something else.
+        if roomy is None or self._room_is_dear(roomy.solution):
+            attempts = self._without_prefetch(roomy, budget, deadline) or attempts
+        # Only the leader is worth branching on.
+        if attempts and not (leader := attempts[0]).thorough and leader.solution.gap > self.milp.gap:
+            if polished := solve(prefetch=leader.prefetch, thorough=True):
+                attempts.insert(0, polished)
+        return attempts
 
-    def _room_is_dear(self, choice: Choice) -> bool:
-        room = self.milp.peak(choice, False) - self.milp.peak(choice, True)
-        return choice.is_limited and (self.milp.is_tiny or choice.byte_price * room > _CLOSE * choice.objective)
+    def _without_prefetch(self, roomy: _Attempt | None, budget: float, deadline: float) -> list[_Attempt]:
+        """Solutions with no room to prefetch, together with `roomy`; or none, if the MILP can't beat that."""
+        solve = partial(self._fitting, prefetch=False, budget=budget, deadline=deadline)
+        to_beat = roomy.candidate.time * (1 - self.milp.gap) if roomy else math.inf
+        if (tight := solve(self.problem.time, thorough=roomy is None, to_beat=to_beat)) is None:
+            return []
+        blocking = None
+        if tight.candidate.time > tight.solution.objective * (1 + _CLOSE):  # it counted on overlap that it did not get
+            blocking = solve(self.problem.blocking_time, thorough=False)
+        leader, other = (roomy, tight) if roomy and roomy.candidate.time <= tight.candidate.time else (tight, roomy)
+        return [attempt for attempt in (leader, blocking, other) if attempt]
+
+    def _room_is_dear(self, solution: Solution) -> bool:
+        room = self.milp.peak(solution, prefetch=True) - self.milp.peak(solution, prefetch=False)
+        return solution.is_limited and (self.milp.is_tiny or solution.byte_price * room > _CLOSE * solution.objective)
 
     def _fitting(
-        self, objective: Expr, *, lean: bool, thorough: bool, budget: float, deadline: float, to_beat: float = math.inf
+        self,
+        objective: Expr,
+        *,
+        prefetch: bool,
+        thorough: bool,
+        budget: float,
+        deadline: float,
+        to_beat: float = math.inf,
     ) -> _Attempt | None:
         milp, limit, thorough = self.milp, budget, thorough or self.milp.is_tiny
-        for attempt in range(_TIGHTENINGS):
-            if (choice := milp.minimize(objective, lean, limit, deadline, to_beat, thorough)) is None:
+        for tightening in range(_TIGHTENINGS):
+            solution = milp.minimize(
+                objective, prefetch=prefetch, limit=limit, deadline=deadline, to_beat=to_beat, thorough=thorough
+            )
+            if solution is None:
                 break
-            if (found := self._scheduled(choice, budget)).peak <= budget:
-                return _Attempt(choice, found, lean, thorough)
-            limit = min(limit, milp.peak(choice, lean)) - (found.peak - budget) * 2**attempt
+            if (candidate := self._simulated(solution, budget)).peak <= budget:
+                return _Attempt(solution, candidate, prefetch, thorough)
+            limit = min(limit, milp.peak(solution, prefetch=prefetch)) - (candidate.peak - budget) * 2**tightening
         return None
 
-    def _near_the_least(self, budget: float, deadline: float, *, alone: bool) -> list[Candidate]:
-        """The smallest plan. If it stands `alone` and fits, the fastest with the same memory in the MILP too."""
+    def _near_the_least(self, budget: float, deadline: float, *, last_resort: bool) -> list[Candidate]:
+        """The smallest candidate. As a last resort, also the fastest that has the same memory in the MILP."""
         milp = self.milp
         try:
-            smallest = milp.least(True, deadline)
+            smallest = milp.least(prefetch=False, deadline=deadline)
         except OutOfTime:
-            if alone:
+            if last_resort:
                 raise
             return []
-        found = self._scheduled(replace(smallest, bound=0.0), budget)
-        if alone and found.peak > budget and not milp.has_proven(smallest):
+        candidate = self._simulated(replace(smallest, bound=0.0), budget)
+        if last_resort and candidate.peak > budget and not milp.has_proven(smallest):
             raise OutOfTime
-        if alone and found.peak <= budget:
-            if choice := milp.minimize(self.problem.time, True, milp.peak(smallest, True), deadline):
-                return [self._scheduled(choice, budget), replace(found, gap=choice.gap)]
-        return [found]
+        if last_resort and candidate.peak <= budget:
+            limit = milp.peak(smallest, prefetch=False)
+            if fastest := milp.minimize(self.problem.time, prefetch=False, limit=limit, deadline=deadline):
+                return [self._simulated(fastest, budget), replace(candidate, gap=fastest.gap)]
+        return [candidate]
 
-    def _scheduled(self, choice: Choice, budget: float) -> Candidate:
-        windows, decisions = self.space.windows, self.problem.decisions(choice.solution)
+    def _simulated(self, solution: Solution, budget: float) -> Candidate:
+        windows, decisions = self.space.windows, self.problem.decisions(solution.values)
         program = arrange(lower(windows, decisions, self.pricer), budget)
         simulation = simulate(program, self.pricer.settings.grad_accum)
-        if simulation.step_time > choice.objective * _MISLED:  # then the gap within the model proves little
-            choice = replace(choice, objective=simulation.step_time)
-        return Candidate(windows=windows, decisions=decisions, program=program, simulation=simulation, gap=choice.gap)
+        if simulation.step_time > solution.objective * _MISLED:  # then the gap within the model proves little
+            solution = replace(solution, objective=simulation.step_time)
+        return Candidate(windows=windows, decisions=decisions, program=program, simulation=simulation, gap=solution.gap)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from explorer.graph import Graph, Node, ops
-from explorer.graph.folding import Segment, segments_of, twins_of
+from explorer.graph.folding import Segment, representatives_of, segments_of
 from explorer.hardware import Cluster
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.program.windows import Window, windows_of
@@ -15,7 +15,8 @@ RECOMPUTE = ("auto", "none", "selective", "full")
 
 @dataclass(frozen=True)
 class Space:
-    """
+    """All that the MILP may choose among.
+
     Attributes:
         options: For each group.
         recompute: For each node that may run again: True if it must wherever that spares memory, else None.
@@ -36,8 +37,8 @@ def space_of(graph: Graph, cluster: Cluster, pins: Pins, recompute: str, exhaust
     policy = _recompute_policy(recompute, segments, windows)
     if exhaustive:
         segments = segments_of(graph, fold=False)
-    twin = twins_of(graph, segments, pinned)
-    grouping = Grouping(graph, twin, [n.id for n in graph.nodes if n.id in pinned or exhaustive])
+    representative = representatives_of(graph, segments, pinned)
+    grouping = Grouping(graph, representative, [n.id for n in graph.nodes if n.id in pinned or exhaustive])
     options = [
         obeying(list(options_of(g, grouping.signatures, cluster.shape)), pinned, cluster) for g in grouping.groups
     ]

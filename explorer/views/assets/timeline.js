@@ -94,8 +94,8 @@ class Timeline {
       `${formatTime(before.step)}. Overlapped, it waits ${formatTime(after.exposed)} in ${formatTime(after.step)}.`,
       "Drag to zoom, double-click to reset, click to select.",
     ].join(" ");
-    const twins = graph.rowOf[node].nodes.length > 1 ? ", and ▽ its repeats" : "";
-    part("timeline-selected").textContent = picked ? `▼ marks ${graph.names[node]}${twins}.` : "\u00a0";
+    const repeats = graph.rowOf[node].nodes.length > 1 ? ", and ▽ its repeats" : "";
+    part("timeline-selected").textContent = picked ? `▼ marks ${graph.names[node]}${repeats}.` : "\u00a0";
   }
 
   bars(range) {
@@ -128,9 +128,9 @@ class Timeline {
 
   marks([from, to]) {
     const { graph, node, picked } = this.views;
-    const twins = new Set(picked ? graph.rowOf[node].nodes : []);
+    const repeats = new Set(picked ? graph.rowOf[node].nodes : []);
     const marks = this.timeline.lanes.flatMap((lane, y) =>
-      lane.spans.filter((s) => twins.has(s.node) && s.start < to && s.start + s.time > from).map((s) => ({ ...s, y })),
+      lane.spans.filter((s) => repeats.has(s.node) && s.start < to && s.start + s.time > from).map((s) => ({ ...s, y })),
     );
     return {
       type: "scatter",

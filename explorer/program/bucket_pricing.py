@@ -1,10 +1,20 @@
-"""Which conversions gain from a bucket, and how large a bucket grows. The MILP and the pass both ask here."""
+"""What a bucket costs, which conversions gain from one, and how large it grows.
+
+`bucketed` prices a bucket whose members are known. The MILP must price a member before it knows the others, which
+`BucketSizing.shared` does.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from explorer.program.instructions import Task
-from explorer.program.pricing import Pricer
+from explorer.graph import Value
+from explorer.graph.dtypes import itemsize
+from explorer.program.draft import Draft
+from explorer.program.instructions import Convert, Task
+from explorer.program.pricing import Pricer, is_contiguous
+from explorer.sharding.conversion import Step
+from explorer.sharding.layout import ranks
 
 # What a second on a link is worth in seconds of copying: all of it where the link is the limit, and next to nothing
 # where it is hidden. One figure serves both, so that the MILP knows which conversions will be bucketed.
@@ -15,7 +25,10 @@ _SIZES = [2**power for power in range(10, 35)]
 
 
 class Sizes(NamedTuple):
-    """In bytes of a conversion's largest collective."""
+    """A conversion's size, and those at which its bucket stops being tiny and is full.
+
+    In bytes of a conversion's largest collective.
+    """
 
     own: int
     tiny: int
@@ -35,12 +48,62 @@ def worth(tasks: Iterable[Task]) -> float:
 
 
 def flat_bytes(part: Sequence[Task | Overhead]) -> int:
-    """What a conversion takes of its bucket's flat buffer, given its tasks from `Sizing.shared`."""
+    """What a conversion takes of its bucket's flat buffer, given its tasks from `BucketSizing.shared`."""
     in_bucket = any(isinstance(task, Overhead) for task in part)
     return max(task.nbytes for task in part if isinstance(task, Task)) if in_bucket else 0
 
 
-class Sizing:
+def _repack(pricer: Pricer, read: int, written: int, rearranged: int = 0) -> Task:
+    """The copy into or out of a flat buffer. What is not contiguous is first `rearranged`, which is one more pass."""
+    return pricer.copy(read + written + 2 * rearranged)
+
+
+def bucketed(converts: Sequence[Convert], draft: Draft) -> Convert:
+    """One conversion for several with the same key. They are copied into one flat buffer, and a gather copies out."""
+    pricer, first = draft.pricer, converts[0]
+    values = [pricer.graph.value(draft.buffers[convert.source].value) for convert in converts]
+    tasks: list[Task] = []
+    read = sum(pricer.nbytes(value, c.steps[0].before) for value, c in zip(values, converts, strict=True))
+    held = peak = 0
+    for index, step in enumerate(first.steps):
+        count = ranks(step.axes, pricer.mesh)
+        sizes = [_flat_part(pricer, v, c.steps[index], first.wire_dtype) for v, c in zip(values, converts, strict=True)]
+        flat, rearranged = map(sum, zip(*sizes, strict=True))
+        collective = pricer.collective(step.kind, flat, step.axes)
+        if step.kind == "all_gather":
+            tasks += [_repack(pricer, read, flat // count), collective, _repack(pricer, flat, flat, rearranged)]
+            held, peak = flat, max(peak, held + flat, 2 * flat)
+        elif step.kind == "reduce_scatter":
+            tasks += [_repack(pricer, read, flat, rearranged), collective]
+            held, peak = flat // count, max(peak, held + flat + rearranged, flat + flat // count)
+        elif index and first.steps[index - 1].kind != "all_gather":  # the last step left it flat
+            tasks.append(collective)
+        else:
+            tasks += [_repack(pricer, read, flat), collective]
+            held, peak = flat, max(peak, held + flat)
+        read = held
+    nbytes = sum(draft.buffers[convert.target].nbytes for convert in converts)
+    if first.wire_dtype != first.dtype:
+        tasks.append(_repack(pricer, held, nbytes))
+        peak = max(peak, held + nbytes)
+    others = tuple(replace(convert, overwrites=False, scratch=0, tasks=()) for convert in converts[1:])
+    return replace(first, overwrites=False, scratch=max(peak - nbytes, 0), tasks=tuple(tasks), coalesced=others)
+
+
+def _flat_part(pricer: Pricer, value: Value, step: Step, wire_dtype: str) -> tuple[int, int]:
+    """The bytes that one member takes of the flat buffer, with padding, and those that must be rearranged."""
+    count = ranks(step.axes, pricer.mesh)
+    before, after = (pricer.numel(value.shape, layout) * itemsize(wire_dtype) for layout in (step.before, step.after))
+    if step.kind == "all_gather":
+        return count * before, 0 if is_contiguous(step, step.gathered_dim, count * before == after) else after
+    if step.kind == "reduce_scatter":
+        return count * after, 0 if is_contiguous(step, step.scattered_dim, count * after == before) else before
+    return before, 0
+
+
+class BucketSizing:
+    """The sizes that buckets grow to on one cluster."""
+
     def __init__(self, pricer: Pricer) -> None:
         self.pricer = pricer
         self._limits: dict[tuple[str, tuple[int, ...]], tuple[int, int]] = {}
@@ -78,7 +141,8 @@ class Sizing:
         """Of a bucket that is `times` as large, with one more copy, through its flat buffer."""
         pricer, launch = self.pricer, self.pricer.copy(0).time
         part = []
-        for task in (*tasks, pricer.copy(2 * max(task.nbytes for task in tasks))):
+        flat = max(task.nbytes for task in tasks)
+        for task in (*tasks, _repack(pricer, flat, flat)):
             if task.link:
                 time = pricer.collective(task.kind, int(task.nbytes * times), task.axes).time / times
             else:
