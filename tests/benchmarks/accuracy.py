@@ -42,19 +42,19 @@ def quantiles(rows, column):
 
 
 def tables(found):
-    def line(name, rows, target=()):
-        pairs = quantiles(rows, "predicted"), quantiles(rows, "left_out"), target
+    def line(name, rows):
+        pairs = quantiles(rows, "predicted"), quantiles(rows, "left_out")
         return [name, f"{len(rows):,}", *(", ".join(f"{share:.1%}" for share in pair) for pair in pairs)]
 
     matmuls, collectives, runs = found.values()
-    summary = [line("**Matmuls**", matmuls, TARGETS["Matmuls"])]
+    summary = [line("**Matmuls**", matmuls)]
     summary += [line(gpu, rows) for gpu, rows in matmuls.groupby("gpu")]
-    summary += [line("**Collectives**", collectives, TARGETS["Collectives"])]
+    summary += [line("**Collectives**", collectives)]
     summary += [
         line("Inside a node", collectives.query("nodes == 1")),
         line("Across nodes", collectives.query("nodes > 1")),
     ]
-    summary += [line("**Whole steps**", runs, TARGETS["Whole steps"])]
+    summary += [line("**Whole steps**", runs)]
     summary += [line(f"Grade {grade}", rows) for grade, rows in runs.groupby("grade")]
     steps = [
         [
@@ -68,8 +68,8 @@ def tables(found):
         for row in runs.dropna(subset="peak_active_gib").itertuples()
     ]
     return {
-        "summary": markdown(["Prediction", "Rows", "As shipped", "Left out of the fit", "Target"], summary),
-        "steps": markdown(["Run", "Grade", "Measured, ms", "Predicted, ms", "Error", "Error when left out"], steps),
+        "summary": markdown(["Prediction", "Rows", "As shipped", "Held out"], summary),
+        "steps": markdown(["Run", "Grade", "Measured, ms", "Predicted, ms", "Error", "Held-out error"], steps),
         "memory": markdown(["Run", "Measured, GiB", "Predicted, GiB", "Error"], memory),
     }
 

@@ -16,13 +16,13 @@ PAGE = """# Architectures
 
 `make architectures` writes this page from real runs, here with torch {torch} and transformers {transformers}.
 
-Each model is built at a small size with real weights and no dropout, and captured with its task's head. Text batches
-are padded. It is solved for a 2×2 mesh at 80% of the memory that "ddp" needs with full recomputation, or at the
-smallest budget that solves, and replayed on four CPU ranks. The error is the largest of the loss's and of any
-gradient's against one-device PyTorch, as [replay.md](replay.md#checking-a-plan) defines it. Up to {tolerance} passes.
+Each model is built small, with real weights, no dropout and its task's head. Text batches are padded. It is solved for
+a 2×2 mesh at 80% of the memory that "ddp" needs with full recomputation, or else at the smallest budget that solves,
+and replayed on four CPU ranks. The error is the largest [relative error](replay.md#checking-a-plan) of the loss or any
+gradient against one device. Unless a row says otherwise, it is within {tolerance} and every op has a sharding rule.
 
-| Model type | Head | Nodes | Error | Ops with no rule | Result |
-| --- | --- | --- | --- | --- | --- |
+| Model type | Head | Nodes | Error |
+| --- | --- | --- | --- |
 {passing}
 
 ## Not supported
@@ -39,9 +39,9 @@ def result_row(name: str) -> str:
     call = small_call(name, padded=True)
     plan = sharded_plan(name)
     error = error_against(one_device(*call), *replay_all([plan]))
-    unknown = ", ".join(sorted({node.op for node in plan.graph.nodes if not rule_for(node.op)})) or "none"
-    verdict = "passes" if error <= TOLERANCE else "**over the tolerance**"
-    return f"| {name} | {type(call[0]).__name__} | {len(plan.graph.nodes)} | {error:.0e} | {unknown} | {verdict} |"
+    unknown = ", ".join(sorted({node.op for node in plan.graph.nodes if not rule_for(node.op)}))
+    faults = ("" if error <= TOLERANCE else ", **over the tolerance**") + (unknown and f", no rule for {unknown}")
+    return f"| {name} | {type(call[0]).__name__} | {len(plan.graph.nodes)} | {error:.0e}{faults} |"
 
 
 def own_model(step):
