@@ -51,9 +51,11 @@ def clear_caches() -> None:
     """Free what graphs and plans keep between calls, such as built MILPs and priced recipes. No result changes.
 
     Example:
-        >>> before = explorer.solve(graph, cluster)
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
         >>> explorer.clear_caches()
-        >>> explorer.solve(graph, cluster).step_time == before.step_time
+        >>> explorer.solve(graph, plan.cluster, **plan.options).step_time == plan.step_time
         True
     """
     with _lock:

@@ -7,11 +7,32 @@ from typing import Any
 
 
 class ExplorerError(Exception):
-    """Something about the input is wrong. The message names the cause and the fix."""
+    """Something about the input is wrong. The message names the cause and the fix.
+
+    Example:
+        >>> import explorer
+        >>> try:
+        ...     explorer.Cluster("h100", {"dp": 0})
+        ... except explorer.ExplorerError as error:
+        ...     print(error)
+        the size of the axis 'dp' must be a whole number of 1 or more, not 0.
+    """
 
 
 class InfeasibleError(ExplorerError):
-    """No plan fits the memory budget. `min_memory` is the smallest budget that solves, in bytes."""
+    """No plan fits the memory budget. `min_memory` is the smallest budget that solves, in bytes.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> cluster = explorer.Cluster("h100", {"dp": 2})
+        >>> try:
+        ...     plan = explorer.solve(graph, cluster, memory_budget="1KiB")
+        ... except explorer.InfeasibleError as error:
+        ...     plan = explorer.solve(graph, cluster, memory_budget=error.min_memory)
+        >>> plan.peak_memory == plan.memory_budget
+        True
+    """
 
     def __init__(self, message: str, min_memory: int = 0) -> None:
         super().__init__(message)
@@ -19,7 +40,15 @@ class InfeasibleError(ExplorerError):
 
 
 class ExplorerWarning(UserWarning):
-    """The result is valid, but something about it may surprise."""
+    """The result is valid, but something about it may surprise.
+
+    Example:
+        >>> import explorer, warnings
+        >>> with warnings.catch_warnings(action="error", category=explorer.ExplorerWarning):  # to stop at any of them
+        ...     warnings.warn("this may surprise", explorer.ExplorerWarning)
+        Traceback (most recent call last):
+        explorer.errors.ExplorerWarning: this may surprise
+    """
 
 
 def nearest(word: object, choices: Iterable[str], count: int = 3) -> str:

@@ -31,6 +31,8 @@ class Note(str):
     """One of `plan.notes`: a string with a `code`. A release may reword the text, and keeps the code.
 
     Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
         >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 16}), recipe="fsdp")
         >>> next(note for note in plan.notes if note.code == "network_assumed")
         'The network is assumed to be 3200 Gb/s per node. Pass Cluster(..., network=) to set yours.'

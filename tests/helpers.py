@@ -66,6 +66,15 @@ def tight_plan(graph, cluster, slack=1.05, **options):
     return explorer.solve(graph, cluster, memory_budget=slack * least_memory(graph, cluster, **options), **options)
 
 
+def milp_only(graph, cluster, **options):
+    """The search's own best candidate. `solve` would return a recipe in its place, if that were faster."""
+    from explorer.solver.arguments import checked  # the GPU tests import this module where there is no solver
+    from explorer.solver.solve import check_names, search_for
+
+    settings, request = checked(graph, cluster, **check_names(options))
+    return search_for(graph, cluster, settings, request).fastest(request.memory_budget, math.inf)
+
+
 def needs(available, what):
     """Skip where something is absent, except in CI, which must have it."""
     if not available:

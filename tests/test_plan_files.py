@@ -34,6 +34,7 @@ def test_a_plan_round_trips(tmp_path, name):
     assert (loaded.program, loaded.cluster, loaded.placements) == (saved.program, saved.cluster, saved.placements)
     assert loaded.nodes().equals(saved.nodes()) and repr(loaded) == repr(saved)
     assert [node.args for node in loaded.graph.nodes] == [node.args for node in saved.graph.nodes]
+    assert loaded.decisions == saved.decisions and loaded.graph.call == saved.graph.call
     assert loaded.graph.constants == saved.graph.constants and loaded.graph.tensors == {}
 
 
@@ -46,13 +47,12 @@ def test_sorting_a_files_keys_changes_nothing(tmp_path):
     assert loaded.cluster.shape == (4, 2) and loaded.placements == saved.placements
 
 
-def test_a_file_of_each_format_version_opens_and_replays():
-    paths = [DATA / f"plan-v{version}.json" for version in range(1, file.FORMAT.version + 1)]
-    plans = [explorer.load(path) for path in paths]
-    for path, plan, run in zip(paths, plans, replay_all(plans), strict=True):
-        assert plan.step_time == json.loads(path.read_text())["plan"]["step_time"]
-        assert plan.tf32 and plan.placements["model.layers.0.mlp.up_proj.weight"] == {"tp": "S(0)", "dp": "S(0)"}
-        assert run.max_error < 1e-4 and 4 < run.loss < 6
+def test_the_first_stored_plan_opens_and_replays():
+    plan = explorer.load(DATA / "plan-v1.json")
+    assert plan.step_time == json.loads((DATA / "plan-v1.json").read_text())["plan"]["step_time"]
+    assert plan.tf32 and plan.placements["model.layers.0.mlp.up_proj.weight"] == {"tp": "S(0)", "dp": "S(0)"}
+    (run,) = replay_all([plan])
+    assert run.max_error < 1e-4 and 4 < run.loss < 6
 
 
 def test_loading_and_replaying_need_only_torch(tmp_path):
@@ -85,6 +85,8 @@ def test_loading_and_replaying_need_only_torch(tmp_path):
         (lambda text: text.replace('"version":2', '"version":99'), "newer.*Upgrade"),
         (lambda text: text.replace('"do":"free"', '"do":"exec"', 1), "corrupt"),
         (lambda text: text.replace('"symbol":"float32"', '"symbol":"load"', 1), "not a dtype"),
+        (lambda text: text.replace('"grad_accum"', '"offload":true,"grad_accum"'), "'offload'.*newer Explorer"),
+        (lambda text: text.replace('"repeats":[[0,', '"repeats":[[1,'), "decisions are not one for each node"),
         (lambda text: text.replace('["dp",2]', '["dp",3]'), "ranks are not the mesh's"),
     ],
 )
@@ -119,8 +121,10 @@ def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
         explorer.run_on_gpus(explorer.load(tmp_path / "plan.json"), device="cpu")
 
 
-def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
-    rng, original = random.Random(0), json.loads(file.dumps(plan))
+@pytest.mark.parametrize(("stored", "rounds"), [(None, 600), ("plan-v1-calibrated.json", 200)])
+def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan, stored, rounds):
+    plan = explorer.load(DATA / stored) if stored else plan
+    rng, original = random.Random(0), json.loads((DATA / stored).read_text() if stored else file.dumps(plan))
     junk = [
         None,
         True,
@@ -141,7 +145,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
         {"operand": 9},
     ]
     refused = 0
-    for _ in range(600):
+    for _ in range(rounds):
         document = parent = copy.deepcopy(original)
         key = "plan"
         while isinstance(parent[key], list | dict) and parent[key] and rng.random() < 0.93:
@@ -159,7 +163,7 @@ def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan):
             refused += 1
         else:
             assert len(loaded.nodes()) == len(plan.graph.nodes) and repr(loaded) and len(loaded.collectives())
-    assert refused > 350
+    assert refused > 0.6 * rounds
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, plan, monkeypatch):

@@ -19,7 +19,6 @@ from explorer.runtime.collectives.cuts import cut_of
 from explorer.runtime.collectives.staging import for_group
 from explorer.runtime.kernels import compiled
 from explorer.runtime.launch.spawn import on_ranks
-from explorer.runtime.replay import run_file
 from explorer.runtime.replay.measure import Job, measure
 from explorer.sharding import conversion
 from explorer.sharding.layout import Layout
@@ -223,10 +222,8 @@ def test_a_result_round_trips(run, tmp_path, loss, error):
     assert repr(loaded) == repr(saved) and loaded.plan.program == run.plan.program
 
 
-@pytest.mark.parametrize("version", range(1, run_file.FORMAT.version + 1))
-def test_a_result_of_each_format_version_opens(version):
-    path = DATA / f"run-v{version}.json"
-    run = explorer.load(path)
+def test_the_first_stored_result_opens():
+    run = explorer.load(path := DATA / "run-v1.json")
     assert run.step_time == json.loads(path.read_text())["run"]["step_time"] and run.max_error < 1e-4
     assert run.comm_time > 0 and len(run.misses()) == 10 and "Largest misses" in run._repr_html_()
 

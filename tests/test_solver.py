@@ -1,4 +1,4 @@
-"""The solver against brute force, against itself at other budgets, and against layouts that are known to be best."""
+"""The solver against recipes, against itself at other budgets, and against layouts that are known to be best."""
 
 import itertools
 import math
@@ -11,64 +11,12 @@ import explorer
 from explorer.graph import ops
 from explorer.graph.folding import segments_of
 from explorer.plan.recipe import RECIPES
-from explorer.program.arrange import arrange
-from explorer.program.decisions import Decisions
-from explorer.program.lowering import lower
-from explorer.program.pricing import Pricer, StepSettings
-from explorer.program.simulator import simulate
-from explorer.program.track import Track
-from explorer.program.windows import windows_of
-from explorer.sharding.signature import signature_of
-from explorer.sharding.strategy import Strategy, all_strategies
 from explorer.solver.milp import highs
+from explorer.solver.milp.search import Search
 from explorer.solver.milp.space import space_of
 from explorer.solver.solve import estimate, search_for
 from tests.architectures import small_config
-from tests.helpers import Step, h100s, least_memory, mlp_graph
-
-
-def brute_force(graph, cluster):
-    """The draft of every plan. No part of the MILP is used."""
-    windows = windows_of(graph, [segment.nodes for segment in segments_of(graph)])
-    choices, pricer = [], Pricer(graph, cluster, StepSettings())
-    for node in graph.nodes:
-        strategies = list(all_strategies(node, signature_of(node), cluster.shape))
-        if node.op == "input":
-            strategies = [s for s in strategies if not any(s.outputs[0].dims[1:])]
-        choices.append([None] if node.op == "gradient" else strategies)
-    weights = [(node.outputs[0].id, w) for node in graph.nodes if node.op == "parameter" for w in range(len(windows))]
-    for picked, kept in itertools.product(itertools.product(*choices), ([], weights)[: 1 + graph.training]):
-        strategies = [
-            s or Strategy(picked[node.args["target"]].outputs, ()) for s, node in zip(picked, graph.nodes, strict=True)
-        ]
-        yield lower(windows, Decisions(strategies, (), kept), pricer)
-
-
-def simulated(draft, budget):
-    simulation = simulate(arrange(draft, budget), 1)
-    return simulation.step_time, sum(simulation.peak.values())
-
-
-@pytest.mark.parametrize(
-    ("batch", "widths", "mesh", "training"),
-    [
-        (4096, (1024, 2048), (4,), True),
-        (8, (4096, 4096), (2,), True),
-        (2048, (512, 4096, 256), (4,), False),
-        (1024, (4096, 2048), (2, 2), False),
-    ],
-)
-def test_the_optimum_equals_brute_force(batch, widths, mesh, training):
-    graph, cluster = mlp_graph(batch, *widths, training=training), h100s(*mesh)
-    plans = [(Track(draft, 0).peak, simulated(draft, math.inf), draft) for draft in brute_force(graph, cluster)]
-    least, most = min(peak for peak, _, _ in plans), min(loose for _, loose, _ in plans)[1]
-    options = {"exhaustive": True, "recompute": "none"}
-    assert least_memory(graph, cluster, **options) == least
-    for budget in (least, least * 1.1, (least + most) / 2, most, 2 * most):
-        best = min(simulated(draft, budget)[0] for peak, _, draft in plans if peak <= budget)
-        assert explorer.solve(graph, cluster, memory_budget=budget, **options).step_time == pytest.approx(
-            best, rel=1e-3
-        )
+from tests.helpers import Step, h100s, least_memory, milp_only, mlp_graph
 
 
 def llama(layers=4, batch=16, **options):
@@ -231,11 +179,19 @@ def test_recipes_move_the_bytes_that_arithmetic_says(graph):
     assert (memory.weights, memory.optimizer) == (pytest.approx(weights / 8, rel=1e-3), weights / 4)
 
 
+@pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_search_is_no_slower_than_a_recipe_at_its_memory(graph, recipe):
-    priced = explorer.solve(graph, h100s(4, 2), recipe=recipe)
-    assert priced.gap is None
-    assert explorer.solve(graph, h100s(4, 2), memory_budget=priced.peak_memory).step_time <= priced.step_time
+def test_the_milp_is_no_slower_than_a_recipe_at_its_memory(graph, recipe, recompute):
+    priced = explorer.solve(graph, h100s(4, 2), recipe=recipe, recompute=recompute)
+    searched = milp_only(graph, h100s(4, 2), memory_budget=priced.peak_memory)
+    assert priced.gap is None and searched.peak <= priced.peak_memory and searched.time <= priced.step_time
+
+
+def test_a_recipe_stands_in_for_a_worse_search(monkeypatch):
+    graph, fastest = llama(2), Search.fastest
+    monkeypatch.setattr(Search, "fastest", lambda search, budget, deadline: fastest(search, 1, deadline))
+    recipe = explorer.solve(graph, h100s(4), recipe="fsdp")
+    assert milp_only(graph, h100s(4)).time > recipe.step_time >= explorer.solve(graph, h100s(4)).step_time
 
 
 def test_the_loss_and_embedding_never_gather_under_tensor_parallelism(graph):

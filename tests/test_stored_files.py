@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 import explorer
+from explorer.hardware import calibration_file
+from explorer.plan.files import plan_file
+from explorer.runtime.replay import run_file
 from tests.helpers import TOLERANCE, one_device, replay_all
 from tests.stored_models import batch_of, model_of
 from tests.test_torch_source import on_torchrun
@@ -18,13 +21,17 @@ RUNS = sorted(DATA.glob("run-v*.json"))
 CALIBRATIONS = sorted(DATA.glob("calibration-v*.json"))
 
 
+def read(path):
+    return json.loads(path.read_text("utf-8"))
+
+
 def model_for(stem):
     return model_of(stem.rpartition("-")[2])
 
 
 @pytest.mark.parametrize("stem", PLANS)
 def test_a_stored_plan_opens_whole_and_is_drawn(stem, tmp_path):
-    plan, stored = explorer.load(PLANS[stem]), json.loads(PLANS[stem].read_text())["plan"]
+    plan, stored = explorer.load(PLANS[stem]), read(PLANS[stem])["plan"]
     assert (plan.step_time, plan.peak_memory, plan.gap) == (stored["step_time"], stored["peak_memory"], stored["gap"])
     assert plan.simulation.step_time == pytest.approx(plan.step_time) and plan.memory().total.max() == plan.peak_memory
     assert list(plan.notes) == [note if isinstance(note, str) else note["text"] for note in stored["notes"]]
@@ -70,7 +77,7 @@ def test_source_from_the_stored_recipes_matches_one_device(tmp_path):
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)
 def test_a_stored_run_opens_whole_and_is_drawn(path, tmp_path):
-    run, stored = explorer.load(path), json.loads(path.read_text())["run"]
+    run, stored = explorer.load(path), read(path)["run"]
     for name in ("mode", "device", "step_time", "peak_memory", "loss", "max_error"):
         assert getattr(run, name) == stored[name]
     assert len(run.timeline) == len(stored["timeline"]["spans"]) and run.compute_time > 0
@@ -81,7 +88,21 @@ def test_a_stored_run_opens_whole_and_is_drawn(path, tmp_path):
 
 @pytest.mark.parametrize("path", CALIBRATIONS, ids=lambda path: path.stem)
 def test_a_stored_calibration_gives_its_measured_times(path):
-    cluster, stored = explorer.Cluster(path, {"dp": 2}), json.loads(path.read_text())
+    cluster, stored = explorer.Cluster(path, {"dp": 2}), read(path)
     largest = max((row for row in stored["collectives"] if row["kind"] == "all_gather"), key=lambda row: row["nbytes"])
     assert cluster.collective_time("all_gather", largest["nbytes"], "dp") == pytest.approx(largest["seconds"])
     assert cluster.gpu.memory == stored["memory"]
+
+
+def test_each_version_of_each_format_has_a_file():
+    stored = {(d["format"], d["version"]) for d in map(read, [*PLANS.values(), *RUNS, *CALIBRATIONS])}
+    formats = plan_file.FORMAT, run_file.FORMAT, calibration_file.FORMAT
+    assert stored == {(each.name, version) for each in formats for version in range(1, each.version + 1)}
+
+
+@pytest.mark.parametrize("number", ["nan", "inf"])
+def test_a_version_1_run_whose_loss_is_not_finite_opens(number, tmp_path):
+    document = read(DATA / "run-v1.json")
+    document["run"]["loss"] = {"type": "float", "value": number}
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    assert str(explorer.load(tmp_path / "run.json").loss) == number

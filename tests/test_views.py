@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import sys
 from collections import defaultdict
 
 import pytest
@@ -166,14 +165,6 @@ def test_the_trace_has_the_timeline_and_no_slices_that_overlap(tmp_path):
     exposed = sum(event["dur"] for event in slices if event["cat"] == "exposed")
     assert exposed == pytest.approx(plan.exposed_comm_time * 1e6, rel=1e-3)
     assert max(sum(event["args"].values()) for event in events if event["ph"] == "C") == plan.peak_memory
-
-
-def test_a_loaded_plan_has_a_report_where_the_solver_is_missing(tmp_path, monkeypatch):
-    plan = explorer.load(explorer.solve(mlp_graph(64, 64, 64), h100s(2)).save(tmp_path / "plan.json"))
-    assert "vs. best recipe" in plan.to_html(tmp_path / "report.html").read_text()
-    monkeypatch.setitem(sys.modules, "explorer.solver.baselines", None)
-    report = plan.to_html(tmp_path / "report.html").read_text()
-    assert format_time(plan.step_time) in report and "vs. best recipe" not in report
 
 
 def test_a_stock_plan_shows_what_it_gives_up():

@@ -36,6 +36,12 @@ def calibrate(
         device: "cuda", "cpu", or "auto" for the first where there is a GPU.
         ranks: The processes to start, outside torchrun. By default one for each GPU, or one on a CPU.
         seconds: About how long to measure for. Longer is steadier, and reaches larger sizes.
+
+    Example:
+        >>> import explorer
+        >>> path = explorer.calibrate("calibration.json", device="cpu", seconds=1)
+        >>> explorer.Cluster(path, {"dp": 1}).gpu.name
+        'CPU (calibrated)'
     """
     target, gpus = as_path(path), torch.cuda.device_count()
     kind = one_of("device", str(device), ("auto", "cuda", "cpu"))

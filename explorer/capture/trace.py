@@ -39,6 +39,14 @@ def capture(
         training: False captures the forward alone.
         batch_dims: Input name to batch dim, where it is not 0.
         keep_outputs: Keep, and price, the other outputs beside a loss.
+
+    Example:
+        >>> import explorer, torch
+        >>> with torch.device("meta"):
+        ...     model, x = torch.nn.Linear(4096, 4096), torch.empty(512, 4096)
+        >>> graph = explorer.capture(model, (x,), loss_fn=lambda y: y.square().mean(), compute_dtype="bf16")
+        >>> graph.n_parameters
+        16781312
     """
     model = check_model(model)
     args = (args,) if isinstance(args, torch.Tensor) else args

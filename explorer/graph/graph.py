@@ -145,6 +145,12 @@ class Graph:
     `modules` is by path, with "" for the root, and `rerun` traces the forward again.
     `tensors` has the real weights, buffers and inputs, where the capture had them.
     `derived` is a cache for what others work out from the graph. The last three are not saved.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> list(graph.parameters), graph.n_parameters, graph.training
+        (['weight', 'bias'], 2080, True)
     """
 
     name: str

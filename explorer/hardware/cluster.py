@@ -34,6 +34,14 @@ class Cluster:
         network: The bandwidth of one node's network, such as "3200Gb/s". By default the GPU's usual one.
         link: The bandwidth of one GPU inside a node, in one direction, where it is not the GPU's usual one.
         nccl_tests: The output of nccl-tests on this cluster: the text, a file's name, or a list of them.
+
+    Example:
+        >>> import explorer
+        >>> cluster = explorer.Cluster("h100", {"dp": 4, "tp": 8}, network="3200Gb/s")
+        >>> cluster.n_gpus
+        32
+        >>> cluster.collective_time("all_gather", 2**30, "tp") < cluster.collective_time("all_gather", 2**30, "dp")
+        True
     """
 
     gpu: GPU

@@ -23,6 +23,12 @@ class GPU:
         stream_times: From a calibration, the seconds that a plain kernel takes to move so many bytes.
         timings: The user's own times of collectives.
         synchronous: The host waits for each op, as on a CPU.
+
+    Example:
+        >>> import explorer
+        >>> gpu = explorer.GPU("mine", "48GiB", "900GB/s", fp32_tflops=40, bf16_tflops=300)
+        >>> print(explorer.Cluster(gpu, {"dp": 4}))
+        4 × mine (dp=4)
     """
 
     name: str

@@ -47,6 +47,15 @@ class Plan:
         notes: What was assumed, or may surprise. Each is a string with a `code`.
         recipe: For a plan that stock PyTorch can run, its recipe, with every default worked out for this graph.
         decisions: Each node's strategy, and what is recomputed or kept, folded by block.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> plan.placements
+        {'weight': {'dp': 'S(0)'}, 'bias': {'dp': 'S(0)'}}
+        >>> plan.peak_memory <= plan.memory_budget and plan.exposed_comm_time < plan.step_time
+        True
     """
 
     graph: Graph

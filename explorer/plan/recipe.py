@@ -32,6 +32,13 @@ class Recipe:
         checkpoint: The modules whose whole forward runs again in the backward.
         selective_checkpoint: Those that keep attention and every second matmul, and run the rest again.
         name: What reports call it.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> hybrid = explorer.Recipe(replicate="node", shard="gpu")
+        >>> explorer.solve(graph, explorer.Cluster("h100", {"node": 2, "gpu": 8}), recipe=hybrid).placements["weight"]
+        {'node': 'R', 'gpu': 'S(0)'}
     """
 
     _: KW_ONLY

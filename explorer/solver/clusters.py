@@ -40,6 +40,15 @@ def compare_clusters(
         tokens, samples: The length of the whole run, in either, for days and GPU-hours.
         prices: For one GPU-hour: one for each cluster, one for each GPU name, or one for all.
         options: Those of `solve`, but for `grad_accum`, which is chosen.
+
+    Example:
+        >>> import explorer, torch
+        >>> def capture_at(batch_size):
+        ...     return explorer.capture(torch.nn.Linear(64, 32), torch.randn(batch_size, 64), loss_fn=torch.mean)
+        >>> clusters = [explorer.Cluster("h100", {"dp": 2}), explorer.Cluster("a100", {"dp": 2})]
+        >>> offers = explorer.compare_clusters(capture_at, clusters, global_batch=16, samples=1e9, prices=[2.5, 1.2])
+        >>> offers.table().fits.tolist()
+        [True, True]
     """
     positive_int("global_batch", global_batch)
     listed = list(clusters) if isinstance(clusters, Iterable) else []

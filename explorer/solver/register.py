@@ -22,6 +22,13 @@ def register_op(op: Any, signature: str | None = None, *, flops: Callable[..., f
             and a letter that an output lacks is summed over. "_" is a dim that must stay whole, and "..." any
             leading dims. Without a signature the op runs replicated.
         flops: Takes the local shape of each input tensor, and returns the op's FLOPs at the matmul rate.
+
+    Example:
+        >>> import explorer, torch
+        >>> @torch.library.custom_op("example::project", mutates_args=())
+        ... def project(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ...     return x @ weight.T
+        >>> explorer.register_op(project, "mk,nk->mn", flops=lambda x, weight: 2 * x[0] * x[1] * weight[0])
     """
     name = str(getattr(op, "_opoverload", op)).replace("::", ".")
     name = name if name.count(".") > 1 else f"{name}.default"

@@ -69,6 +69,14 @@ def solve(
 
     Raises:
         InfeasibleError: No plan fits. Its `min_memory` is the smallest budget that does.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> cluster = explorer.Cluster("h100", {"dp": 2})
+        >>> plan = explorer.solve(graph, cluster, memory_budget="20GiB", pins={"weight": {"dp": "S(1)"}})
+        >>> plan.placements["weight"]
+        {'dp': 'S(1)'}
     """
     settings, request = checked(
         graph,

@@ -16,8 +16,18 @@ from explorer.solver.solve import check_names, least_memory, solve
 
 
 def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any) -> Frontier:
-    """Step time against memory: a plan for each of `points` budgets, from the least that any plan needs up to the peak
-    of the fastest plan within `memory_budget`. `options` are those of `solve`."""
+    """Step time against memory: a plan for each of `points` budgets.
+
+    They run from the least that any plan needs up to the peak of the fastest plan within `memory_budget`. `options` are
+    those of `solve`.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plans = explorer.frontier(graph, explorer.Cluster("h100", {"dp": 2}), points=3)
+        >>> plans[0].peak_memory < plans[-1].peak_memory and plans[0].step_time >= plans[-1].step_time
+        True
+    """
     positive_int("points", points)
     check_names(options)
     with progress("Solving the frontier", points) as bar:
@@ -51,7 +61,17 @@ def meshes_of(cluster: Cluster) -> list[Cluster]:
 
 
 def compare_meshes(graph: Graph, cluster: Cluster, **options: Any) -> MeshComparison:
-    """The best plan on each of `meshes_of(cluster)`, fastest first. `options` are those of `solve`."""
+    """The best plan on each mesh of the cluster's GPUs, fastest first.
+
+    Every mesh of one or two axes is tried, and the cluster's own. `options` are those of `solve`.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plans = explorer.compare_meshes(graph, explorer.Cluster("h100", {"dp": 4}))
+        >>> sorted(plan.cluster.shape for plan in plans)
+        [(2, 2), (4,)]
+    """
     if not isinstance(cluster, Cluster):
         raise ExplorerError("compare_meshes() takes a graph from capture() or capture_hf(), and then a Cluster.")
     check_names(options)

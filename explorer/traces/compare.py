@@ -28,6 +28,20 @@ class Comparison(Reported):
         step: The profiler's number of the step that is `measured`. None where the trace marks no steps.
         mismatches: Why the trace seems not to be of this plan. Empty where nothing says so.
         notes: What else explains a difference.
+
+    Example:
+        >>> import explorer, json, pathlib
+        >>> matmul = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 300}
+        >>> gather = {"ph": "X", "cat": "kernel", "name": "ncclKernel_AllGather", "ts": 200, "dur": 300}
+        >>> _ = pathlib.Path("trace.json").write_text(json.dumps([matmul, gather]))  # as the profiler would
+        >>> import torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> comparison = plan.compare("trace.json")
+        >>> comparison.matched  # no plan of that small model has such kernels
+        False
+        >>> list(comparison.table().columns)
+        ['name', 'measured', 'predicted', 'difference']
     """
 
     plan: Plan

@@ -50,6 +50,14 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
 
     Args:
         device: The GPU's index, where the process used several. By default the busiest.
+
+    Example:
+        >>> import explorer, json, pathlib
+        >>> matmul = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 300}
+        >>> gather = {"ph": "X", "cat": "kernel", "name": "ncclKernel_AllGather", "ts": 200, "dur": 300}
+        >>> _ = pathlib.Path("trace.json").write_text(json.dumps([matmul, gather]))  # as the profiler would
+        >>> [span.kind for span in explorer.read_trace("trace.json")]
+        ['matmul', 'all_gather']
     """
     path = as_path(path)
     document = read_document(path)

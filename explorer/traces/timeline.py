@@ -80,6 +80,15 @@ class Timeline(Sequence[Span]):
     """What one GPU did over time.
 
     Spans in the order of their starts. A time is the length of a union, so what runs side by side counts once.
+
+    Example:
+        >>> import explorer, json, pathlib
+        >>> matmul = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 300}
+        >>> gather = {"ph": "X", "cat": "kernel", "name": "ncclKernel_AllGather", "ts": 200, "dur": 300}
+        >>> _ = pathlib.Path("trace.json").write_text(json.dumps([matmul, gather]))  # as the profiler would
+        >>> timeline = explorer.read_trace("trace.json")
+        >>> round(timeline.comm_time * 1e6), round(timeline.exposed_comm_time * 1e6)
+        (300, 200)
     """
 
     spans: tuple[Span, ...]

@@ -16,6 +16,15 @@ class Trace(Timeline, Reported):
         steps: By the profiler's step number. Empty where the trace marks no steps.
         device, world_size: None where the trace does not say.
         notes: What was assumed in reading it.
+
+    Example:
+        >>> import explorer, json, pathlib
+        >>> matmul = {"ph": "X", "cat": "kernel", "name": "gemm", "ts": 0, "dur": 300}
+        >>> gather = {"ph": "X", "cat": "kernel", "name": "ncclKernel_AllGather", "ts": 200, "dur": 300}
+        >>> _ = pathlib.Path("trace.json").write_text(json.dumps([matmul, gather]))  # as the profiler would
+        >>> trace = explorer.read_trace("trace.json")
+        >>> trace.name, trace.steps, trace.device
+        ('trace.json', {}, None)
     """
 
     name: str

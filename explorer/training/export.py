@@ -35,6 +35,15 @@ def export(
     Args:
         trainable_only: Only what trains: of a peft model, its adapter. Otherwise adapters are merged into the model.
         max_shard_size: A larger model is split over several files, with an index.
+
+    Example:
+        >>> import explorer, torch
+        >>> model, x = torch.nn.Linear(64, 32), torch.randn(16, 64)
+        >>> plan = explorer.solve(explorer.capture(model, x, loss_fn=torch.mean), explorer.Cluster("h100", {"dp": 1}))
+        >>> path = explorer.export(explorer.parallelize(model, plan), "weights.safetensors")
+        >>> from safetensors.torch import load_file
+        >>> model.load_state_dict(load_file(path))
+        <All keys matched successfully>
     """
     if not isinstance(model := getattr(model, "_orig_mod", model), Parallelized):
         raise ExplorerError("export() takes the model that parallelize() returned, and then a path.")

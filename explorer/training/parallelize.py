@@ -86,6 +86,16 @@ def parallelize(
         transforms: A glob of parameter names to functions, which are applied in turn to each as it loads.
         fresh: Globs of the parameters that are not to come from the checkpoint, such as a new head.
         communication: Your own collectives, or another allocator for their buffers.
+
+    Example:
+        >>> import explorer, torch
+        >>> model, x = torch.nn.Linear(64, 32), torch.randn(16, 64)
+        >>> plan = explorer.solve(explorer.capture(model, x, loss_fn=torch.mean), explorer.Cluster("h100", {"dp": 1}))
+        >>> sharded = explorer.parallelize(model, plan)  # under torchrun, for a plan with more ranks
+        >>> args, kwargs = sharded.shard_batch(x)
+        >>> sharded(*args, **kwargs).mean().backward()
+        >>> sharded.weight.grad.shape
+        torch.Size([32, 64])
     """
     if not isinstance(plan, Plan) or not isinstance(model, nn.Module):
         raise ExplorerError("parallelize() takes a torch.nn.Module, and then a plan from solve() or explorer.load().")

@@ -27,7 +27,16 @@ from explorer.widget.worker import Job, Worker
 
 
 def explore(graph: Graph, cluster: Cluster, **options: Any) -> "Explorer":
-    """A notebook widget that solves again as its controls change. It takes the options of `solve`."""
+    """A notebook widget that solves again as its controls change. It takes the options of `solve`.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> view = explorer.explore(graph, explorer.Cluster("h100", {"dp": 2}))  # a cell shows it
+        >>> view.memory_budget = "1GiB"
+        >>> view.plan.memory_budget
+        1073741824
+    """
     check_names(options)
     return Explorer(graph, cluster, options)
 

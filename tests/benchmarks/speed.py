@@ -174,12 +174,12 @@ def run(case):
 def main(cases):
     unit = min(run("unit")[0]["seconds"] for _ in range(3))
     print(f"One plain trace takes {unit:.2f} s, the least of three.\n")
-    print("| Work | Traces | Peak GiB | Gap | Variables | Stages, in seconds |\n| --- | --- | --- | --- | --- | --- |")
+    print("| Work | Seconds | ÷ plain trace | Peak GiB | Gap | Variables | Stages, in seconds |\n" + "| --- " * 7 + "|")
     for case in cases or list(CASES)[1:]:
         for found in run(case):
             parts = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in found["stages"].items())
             gap = f"{found['gap']:.1%}" if "gap" in found else ""
-            figures = f"{found['seconds'] / unit:.2f} | {found['memory'] / 2**30:.2f} | {gap}"
+            figures = f"{found['seconds']:.1f} | {found['seconds'] / unit:.2f} | {found['memory'] / 2**30:.2f} | {gap}"
             print(f"| {found['name']} | {figures} | {found.get('variables', '')} | {parts} |", flush=True)
 
 

@@ -36,6 +36,12 @@ def capture_hf(
         compute_dtype: Mixed precision as in FSDP2.
         padded: Add an attention mask to the inputs.
         trust_remote_code: Run the model's own Python code, where it has some.
+
+    Example:
+        >>> import explorer, transformers
+        >>> graph = explorer.capture_hf(transformers.LlamaConfig(num_hidden_layers=2), batch_size=8, seq_len=1024)
+        >>> list(graph.inputs)
+        ['input_ids', 'labels']
     """
     batch_size = positive_int("batch_size", batch_size)
     seq_len = None if seq_len is None else positive_int("seq_len", seq_len)

@@ -28,6 +28,19 @@ class Communication:
         reduce_scatter: The same, and with `op`.
         process_group_allocator: Take the buffers of the built-in gathers and reduce-scatters from the process group's
             allocator, so that NCCL can register them.
+
+    Example:
+        >>> import explorer, torch
+        >>> class AllGather:
+        ...     def allocate(self, size, *, dtype, device):
+        ...         return torch.empty(size, dtype=dtype, device=device)
+        ...     def __call__(self, output_tensor, input_tensor, group, async_op):
+        ...         torch.distributed.all_gather(list(output_tensor.chunk(group.size())), input_tensor, group)
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> mine = explorer.Communication(all_gather=AllGather())
+        >>> explorer.run_on_gpus(plan, device="cpu", check=True, communication=mine).max_error < 1e-4
+        True
     """
 
     all_gather: Comm | None = None

@@ -85,7 +85,16 @@ class Measured:
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class Run(Measured, Reported):
-    """A replay's measurements, with the plan that it ran."""
+    """A replay's measurements, with the plan that it ran.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> run = explorer.run_on_gpus(plan, device="cpu", mode="one_rank")
+        >>> run.measured  # the other figures come from the cost model
+        ('compute_time', 'peak_memory')
+    """
 
     plan: Plan
 

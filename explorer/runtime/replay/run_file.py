@@ -62,8 +62,10 @@ def load(path: str | os.PathLike[str]) -> Plan | Run:
     """Read a plan or a replay's result, as any release saved it. The file is data: nothing in it is run.
 
     Example:
-        >>> path = plan.save("plan.json")
-        >>> explorer.load(path).placements == plan.placements
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> explorer.load(plan.save("plan.json")).placements == plan.placements
         True
     """
     path = as_path(path)

@@ -52,6 +52,14 @@ def run_on_gpus(
         checkpoint: Take the weights from safetensors, a hub name or a distributed checkpoint.
         communication: Your own all-gather and reduce-scatter, or the process group's allocator.
         timeout: End the replay when no rank has made progress for this many seconds.
+
+    Example:
+        >>> import explorer, torch
+        >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
+        >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
+        >>> run = explorer.run_on_gpus(plan, device="cpu", check=True)
+        >>> run.max_error < 1e-4
+        True
     """
     timeout = seconds("timeout", timeout)
     device, job = _job(plan, device, mode, steps, check, communication)
