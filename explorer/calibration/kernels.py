@@ -133,9 +133,9 @@ class Bench:
                 work = work_of(node, [v.shape for v in node.inputs], [v.shape for v in node.outputs])
                 times[work].append(seconds)
         least = max(work.nbytes for work in times) / 30
-        for work, found in times.items():
+        for work, samples_of_work in times.items():
             if work.kind == only or (not only and work.nbytes >= least):
-                yield KernelTime(*work, tf32, statistics.mean(found))
+                yield KernelTime(*work, tf32, statistics.mean(samples_of_work))
 
     def host(self) -> float:
         """Seconds to issue one op: that of a step whose tensors are too small to matter."""

@@ -69,9 +69,9 @@ def map_tensors(visit: Visit, name: str, tree: Any) -> Any:
 
 def output_tensors(output: Any) -> dict[str, torch.Tensor]:
     """The model's results by name, less its caches."""
-    found: dict[str, torch.Tensor] = {}
-    map_tensors(found.setdefault, "output", output)
-    return {name: tensor for name, tensor in found.items() if not _CACHES.intersection(name.split("."))}
+    tensors: dict[str, torch.Tensor] = {}
+    map_tensors(tensors.setdefault, "output", output)
+    return {name: tensor for name, tensor in tensors.items() if not _CACHES.intersection(name.split("."))}
 
 
 def results_without(dropped: Collection[str], output: Any) -> Any:
@@ -102,17 +102,17 @@ def outputs_read(outputs: Mapping[str, torch.Tensor]) -> Iterator[set[str]]:
 
 def call_text(arguments: Mapping[str, Any]) -> dict[str, str]:
     """The arguments that are not tensors, as text that is the same in every process."""
-    found = {}
+    texts = {}
 
     def visit(name: str, leaf: Any) -> None:
         if not isinstance(leaf, torch.Tensor):
             text = repr(leaf.tolist() if hasattr(leaf, "__array__") and hasattr(leaf, "tolist") else leaf)
             if " at 0x" in text:
                 text = re.sub(r" at 0x\w+", "", f"{text}{getattr(leaf, '__dict__', '') or ''}")
-            found[name] = text if len(text) < 80 else f"{text[:60]}... ({digest(text):x})"
+            texts[name] = text if len(text) < 80 else f"{text[:60]}... ({digest(text):x})"
 
     map_leaves(visit, "", dict(arguments))
-    return found
+    return texts
 
 
 def mode_of(model: nn.Module) -> str:

@@ -38,10 +38,10 @@ class ModuleLog:
     def _tensors(self, items: dict[Any, Any]) -> tuple[dict[str, int], Versions]:
         # Reading a tensor could add nodes, so this only looks at what the recorder already holds.
         slots = self._recorder._slots
-        found = {str(key): item for key, item in items.items() if id(item) in slots}
-        values = {key: slots[id(tensor)][1].value.id for key, tensor in found.items()}
+        traced = {str(key): item for key, item in items.items() if id(item) in slots}
+        values = {key: slots[id(tensor)][1].value.id for key, tensor in traced.items()}
         with torch._C.DisableTorchFunction():
-            return values, [(tensor, tensor._version) for tensor in found.values() if not tensor.is_inference()]
+            return values, [(tensor, tensor._version) for tensor in traced.values() if not tensor.is_inference()]
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         start = len(self._recorder.builder.producer)

@@ -49,8 +49,8 @@ def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torc
     elif (loss := output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)) is None:
         return None
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-        raise ExplorerError(f"the loss must be a tensor with one element, not {found}. Reduce it with .mean().")
+        given = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise ExplorerError(f"the loss must be a tensor with one element, not {given}. Reduce it with .mean().")
     return loss
 
 

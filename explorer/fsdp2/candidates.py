@@ -43,8 +43,8 @@ def variations(model: ModelStructure, cluster: Cluster, recipe: Recipe, aspect: 
     tree = model.tree
     if aspect == "styles":
         ranks = 1 if recipe.tensor_axis is None else cluster.mesh[recipe.tensor_axis]
-        found = [megatron(model, ranks, extent)[0] for extent in (Extent(), *_EXTENTS) if ranks > 1]
-        distinct = [styles for index, styles in enumerate(found) if index and styles and styles not in found[:index]]
+        every = [megatron(model, ranks, extent)[0] for extent in (Extent(), *_EXTENTS) if ranks > 1]
+        distinct = [styles for index, styles in enumerate(every) if index and styles and styles not in every[:index]]
         return [replace(recipe, tensor_parallel=tree.style_globs(styles)) for styles in distinct]
     blocks = [path for path in tree.blocks if tree.why_not_unit(path) is None]
     least = _OWN_UNIT * max(map(tree.size, blocks), default=0)
@@ -53,7 +53,7 @@ def variations(model: ModelStructure, cluster: Cluster, recipe: Recipe, aspect: 
     parts = [part for block in blocks for part in tree.outermost(block, lambda path: tree.size(path) >= least / 2)]
     choices = [blocks + large, [], blocks + large + parts]
     units = dict.fromkeys(tree.globs([p for p in paths if tree.why_not_unit(p) is None]) for paths in choices)
-    return [replace(recipe, units=found) for found in units if found != tree.globs(blocks)]
+    return [replace(recipe, units=globs) for globs in units if globs != tree.globs(blocks)]
 
 
 def checkpoint_choices(tree: ModuleTree, recipe: Recipe, recompute: str) -> list[tuple[tuple[str, bool], ...]]:

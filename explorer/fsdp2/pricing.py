@@ -123,7 +123,7 @@ def _windows(model: ModelStructure, cuts: tuple[int, ...]) -> tuple[list[Window]
 
 def _detours(resolved: ResolvedRecipe, strategies: list[Strategy], mesh: Mesh) -> dict[int, tuple[int, Layout]]:
     """Where a block's result is gathered, its gradient is cut; and the block's last row layer gathers it again."""
-    tp, graph, axis, found = resolved.tensor_parallel, resolved.model.graph, resolved.tensor_axis, {}
+    tp, graph, axis, detours = resolved.tensor_parallel, resolved.model.graph, resolved.tensor_axis, {}
     if tp is None or axis is None or not tp.exits:
         return {}
     rows = {layer.node.id for layer in tp.layers if layer.node.outputs[0].id in tp.sequence_values}
@@ -132,8 +132,8 @@ def _detours(resolved: ResolvedRecipe, strategies: list[Strategy], mesh: Mesh) -
             gradient, dim = node.inputs[0], tp.sequence_dim
             source, whole = graph.producer[gradient.id], strategies[node.id].inputs[0]
             if len(gradient.shape) == 3 and strategies[source.id].outputs[source.outputs.index(gradient)] == whole:
-                found[node.id] = 0, whole.with_dim(dim, (*whole.dims[dim], axis), 1, gradient.shape[dim], mesh)
-    return found
+                detours[node.id] = 0, whole.with_dim(dim, (*whole.dims[dim], axis), 1, gradient.shape[dim], mesh)
+    return detours
 
 
 def _lingering(resolved: ResolvedRecipe, strategies: list[Strategy]) -> dict[int, int]:

@@ -137,18 +137,18 @@ def _batch_axes(cluster: Cluster, data_axes: list[int], samples: int) -> tuple[l
 
 
 def _checkpoints(tree: ModuleTree, recipe: Recipe, recompute: str) -> dict[str, bool]:
-    found = dict.fromkeys(tree.select("checkpoint", recipe.checkpoint), False)
-    found |= dict.fromkeys(tree.select("selective_checkpoint", recipe.selective_checkpoint), True)
+    checkpoints = dict.fromkeys(tree.select("checkpoint", recipe.checkpoint), False)
+    checkpoints |= dict.fromkeys(tree.select("selective_checkpoint", recipe.selective_checkpoint), True)
     if recompute in ("selective", "full"):
-        if found:
+        if checkpoints:
             raise ExplorerError(f"the Recipe says what to checkpoint, and so does recompute={recompute!r}. Drop one.")
         return checkpointable(tree, tree.repeats, recompute == "selective")
-    for path, selective in found.items():
-        outer = enclosing(path.rpartition(".")[0], found) if path else None
+    for path, selective in checkpoints.items():
+        outer = enclosing(path.rpartition(".")[0], checkpoints) if path else None
         reason = tree.why_not_checkpointed(path, selective) if outer is None else f"{outer!r} around it is already"
         if reason:
             raise ExplorerError(f"{path!r} can't be checkpointed: {reason}. Take it out of the Recipe.")
-    return found
+    return checkpoints
 
 
 def checkpointable(tree: ModuleTree, paths: Collection[str], selective: bool) -> dict[str, bool]:

@@ -40,9 +40,9 @@ class ModelStructure:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.tree, self.dims = graph, ModuleTree(graph), GraphDims(graph)
-        found = [layer for path in self.tree.modules if (layer := self._layer(path))]
-        self.layers = {layer.path: layer for layer in sorted(found, key=lambda layer: layer.node.id)}
-        self.layer_of = {layer.node.id: layer for layer in found}
+        layers = [layer for path in self.tree.modules if (layer := self._layer(path))]
+        self.layers = {layer.path: layer for layer in sorted(layers, key=lambda layer: layer.node.id)}
+        self.layer_of = {layer.node.id: layer for layer in layers}
 
     @cached_property
     def streams(self) -> set[int]:
@@ -55,25 +55,25 @@ class ModelStructure:
     def learned(self) -> set[int]:
         """The values of the forward that have a gradient to pass on."""
         targets = (self.graph.nodes[node.args["target"]] for node in self.graph.nodes if node.op == "gradient")
-        found = {target.outputs[0].id for target in targets}
+        learned = {target.outputs[0].id for target in targets}
         for node in self.tree.forward:
-            if any(value.id in found for value in node.inputs):
-                found.update(value.id for value in node.outputs if "float" in value.dtype)
-        return found
+            if any(value.id in learned for value in node.inputs):
+                learned.update(value.id for value in node.outputs if "float" in value.dtype)
+        return learned
 
     @cached_property
     def mixed(self) -> dict[int, Node]:
         """The forward's nodes that have lost the batch dim, and work on all samples together."""
-        found: dict[int, Node] = {}
+        mixed: dict[int, Node] = {}
         values: set[int] = set()
         for node in self.tree.forward:
             if self.dims.factor(node, self.dims.batch) is None:
                 floats = [value for value in node.inputs if "float" in value.dtype]
                 classes = {self.dims.of_dim(value, dim) for value in floats for dim in range(len(value.shape))}
                 if not classes.isdisjoint(self.dims.batch) or any(value.id in values for value in floats):
-                    found[node.id] = node
+                    mixed[node.id] = node
                     values.update(value.id for value in node.outputs)
-        return found
+        return mixed
 
     def _layer(self, path: str) -> Layer | None:
         tree, graph = self.tree, self.graph

@@ -182,18 +182,21 @@ class Graph:
 
     @cached_property
     def consumers(self) -> dict[int, list[Node]]:
-        found: dict[int, list[Node]] = {value: [] for value in self.producer}
+        """The nodes that read each value, by the value's id."""
+        consumers: dict[int, list[Node]] = {value: [] for value in self.producer}
         for node in self.nodes:
             for value in node.inputs:
-                found[value.id].append(node)
-        return found
+                consumers[value.id].append(node)
+        return consumers
 
     @property
     def training(self) -> bool:
+        """Whether it has a backward."""
         return self.nodes[-1].phase == "backward"
 
     @property
     def n_parameters(self) -> int:
+        """The number of elements in all weights. A tied one counts once."""
         return sum(math.prod(self.nodes[parameter.node].shape) for parameter in self.parameters.values())
 
     def __repr__(self) -> str:

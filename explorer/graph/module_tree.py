@@ -22,7 +22,7 @@ def lineage(path: str) -> Iterator[str]:
 
 def enclosing(path: str, among: Collection[str]) -> str | None:
     """The innermost of `among` that is, or holds, this module."""
-    return next((found for found in lineage(path) if found in among), None)
+    return next((outer for outer in lineage(path) if outer in among), None)
 
 
 def folded(path: str, most: int | None = None) -> str:
@@ -145,27 +145,27 @@ class ModuleTree:
 
     def outermost(self, parent: str, wanted: Callable[[str], object]) -> list[str]:
         """The wanted modules under `parent` that have weights and are called once."""
-        found = []
+        paths = []
         for path in self.children[parent]:
             if self.weights[path]:
-                found += (
+                paths += (
                     [path] if self.call(path) and self.nodes(path) and wanted(path) else self.outermost(path, wanted)
                 )
-        return found
+        return paths
 
     def matches(self, name: str) -> list[str]:
         """The modules that a path, a class's name or a glob stands for."""
         if name not in self._matches:
-            found = [name] if name in self.modules else [p for p, m in self.modules.items() if m.kind == name]
-            if not found:
+            paths = [name] if name in self.modules else [p for p, m in self.modules.items() if m.kind == name]
+            if not paths:
                 every = {path: None for path in self.modules if path and fnmatchcase(path, name)}
-                found = [path for path in every if enclosing(path.rpartition(".")[0], every) is None]
-            self._matches[name] = found
+                paths = [path for path in every if enclosing(path.rpartition(".")[0], every) is None]
+            self._matches[name] = paths
         return self._matches[name]
 
     def select(self, option: str, names: Iterable[str]) -> list[str]:
         """In the model's order."""
-        found: set[str] = set()
+        selected: set[str] = set()
         for name in names:
             if not self.matches(name):
                 choices = {*map(folded, self.modules), *(module.kind for module in self.modules.values())}
@@ -173,8 +173,8 @@ class ModuleTree:
                     f"the Recipe's {option} names {name!r}, which matches no module. "
                     f"Nearest: {nearest(name, sorted(choices))}."
                 )
-            found.update(self.matches(name))
-        return [path for path in self.modules if path in found]
+            selected.update(self.matches(name))
+        return [path for path in self.modules if path in selected]
 
     def globs(self, paths: Collection[str]) -> tuple[str, ...]:
         """Few names that select exactly these modules."""
@@ -182,8 +182,8 @@ class ModuleTree:
         covered = {}
         for names in zip(*map(self._globs_of, paths), strict=True):
             for name in sorted(set(names)):
-                if len(found := self.matches(name)) > 1 and wanted.issuperset(found):
-                    covered.update(dict.fromkeys(found, name))
+                if len(matched := self.matches(name)) > 1 and wanted.issuperset(matched):
+                    covered.update(dict.fromkeys(matched, name))
         return tuple(dict.fromkeys(covered.get(path, path) for path in self.modules if path in wanted))
 
     def style_globs(self, styles: Mapping[str, str]) -> dict[str, str]:

@@ -60,10 +60,10 @@ CONTRACTIONS = CONVOLUTIONS | {MATMUL, GROUPED_MATMUL, EMBEDDING, EMBEDDING_BACK
 @cache
 def _lookup(op: str) -> torch._ops.OpOverload:
     namespace, name, overload = op.split(".")
-    found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    if not isinstance(found, torch._ops.OpOverload):
+    operator = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    if not isinstance(operator, torch._ops.OpOverload):
         raise AttributeError(op)
-    return found
+    return operator
 
 
 def torch_op(op: str) -> torch._ops.OpOverload | None:
@@ -80,8 +80,8 @@ def is_built_in(op: str) -> bool:
 
 
 def has_tag(op: str, tag: torch.Tag) -> bool:
-    found = torch_op(op)
-    return found is not None and tag in found.tags
+    operator = torch_op(op)
+    return operator is not None and tag in operator.tags
 
 
 def short_name(op: str) -> str:

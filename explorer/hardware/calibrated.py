@@ -75,7 +75,7 @@ def with_timings(gpu: GPU, timings: Sequence[Timings], link: float | None, netwo
     """`link` and `network`, per GPU, are what the user says that the measured machines have."""
     unknown = [name for name, given in (("link", link), ("network", network)) if given is None]
     new = with_bandwidths(timings, Fabric(link or gpu.link, network or gpu.network, gpu.links), unknown)
-    evidence = {"network" if found.span.nodes > 1 else "link" for found in new}
+    evidence = {"network" if timing.span.nodes > 1 else "link" for timing in new}
     return replace(
         gpu,
         link=new[0].link,

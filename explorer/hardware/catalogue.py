@@ -44,18 +44,18 @@ _ASSUMED: dict[str, dict[str, float]] = {
 
 def build(fitted: dict[str, Any]) -> dict[str, GPU]:
     """The catalogue with these fitted constants."""
-    steps, found = fitted["steps"], {}
+    steps, catalogue = fitted["steps"], {}
     for gpu, matmuls_like, family in _ENTRIES:
         whole_steps = steps.get("all", {}) | _ASSUMED.get(f"like {family}", {}) | steps.get(f"like {family}", {})
         own = _ASSUMED.get(gpu.name, {}) | steps.get(gpu.name, {})
         evidence = {"matmul bfloat16": fitted["kernels"], "link": fitted["links"], "steps": steps}
-        found[gpu.name] = replace(
+        catalogue[gpu.name] = replace(
             gpu,
             kernels=Kernels(**fitted["kernels"].get(matmuls_like, {}) | whole_steps | own),
             links=Links(**fitted["links"].get("all", {}) | fitted["links"].get(family, {})),
             measured=tuple(what for what, table in evidence.items() if gpu.name in table),
         )
-    return found
+    return catalogue
 
 
 CATALOGUE = build(FITTED)

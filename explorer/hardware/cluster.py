@@ -74,12 +74,12 @@ class Cluster:
         )
         if self.n_gpus > MAX_GPUS:
             raise ExplorerError(f"the mesh has {self.n_gpus:,} GPUs. Use at most {MAX_GPUS:,}.")
-        found, timings = _device(gpu)
+        device, timings = _device(gpu)
         if nccl_tests is not None:
             timings = read_nccl_tests(nccl_tests, self.gpus_per_node) + timings
         if timings:  # they stay with the GPU, so that the same GPUs in another mesh keep them
-            found = with_timings(found, timings, self.link, self.network and self.network / self.gpus_per_node)
-        vars(self)["gpu"] = found
+            device = with_timings(device, timings, self.link, self.network and self.network / self.gpus_per_node)
+        vars(self)["gpu"] = device
 
     def _key(self) -> tuple[object, ...]:
         """Unlike a dict's, its equality minds the order of the axes."""
@@ -93,6 +93,7 @@ class Cluster:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis, outermost first."""
         return tuple(self.mesh.values())
 
     @property
@@ -105,6 +106,7 @@ class Cluster:
 
     @property
     def node_network(self) -> float:
+        """The bytes a second of one node's network, given or assumed."""
         return self.network or self.gpu.network * self.gpus_per_node
 
     @property
@@ -117,11 +119,13 @@ class Cluster:
         return self.network is None and self.n_gpus > self.gpus_per_node and "network" not in self.gpu.measured
 
     def axis_index(self, name: object) -> int:
+        """The position of a named axis."""
         if not isinstance(name, str) or name not in self.mesh:
             raise ExplorerError(f"the mesh has no axis {name!r}. Use one of: {nearest(name, self.mesh)}.")
         return self.axis_names.index(name)
 
     def span(self, axes: Sequence[int]) -> net.GroupSpan:
+        """The ranks and nodes of one group along these axes."""
         return net.span_of(self.shape, tuple(axes), self.gpus_per_node)
 
     def matmul_time(self, m: int, n: int, k: int, dtype: torch.dtype | str, tf32: bool = False) -> float:

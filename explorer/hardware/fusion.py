@@ -52,7 +52,7 @@ def fuse(graph: Graph) -> dict[int, Fused]:
             for reader in readers[value.id]
         )
 
-    found, loaded = {}, set()
+    parts, loaded = {}, set()
     for node in graph.nodes:
         if node.id in fusable:
             reads = []
@@ -63,8 +63,8 @@ def fuse(graph: Graph) -> dict[int, Fused]:
                 reads.append(0.0 if at_hand else min(1.0, base.numel / max(value.numel, 1)))
                 loaded.add(whole)
             writes = tuple(is_stored(node, value) for value in node.outputs)
-            found[node.id] = Fused(tuple(reads), writes, kernel[node.id] == node.id)
-    return found
+            parts[node.id] = Fused(tuple(reads), writes, kernel[node.id] == node.id)
+    return parts
 
 
 def _is_fusable(node: Node) -> bool:

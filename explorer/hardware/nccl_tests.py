@@ -52,7 +52,7 @@ class _Table:
 def read_nccl_tests(source: object, gpus_per_node: int) -> list[Timings]:
     """From the text itself, a file that holds it, or a list of either."""
     if isinstance(source, list | tuple):
-        return [found for item in source for found in read_nccl_tests(item, gpus_per_node)]
+        return [timings for item in source for timings in read_nccl_tests(item, gpus_per_node)]
     if not isinstance(source, str | os.PathLike):
         raise ExplorerError(f"nccl_tests takes the output of nccl-tests or a file's name, not {source!r:.60}.")
     text = os.fspath(source)
@@ -63,8 +63,8 @@ def read_nccl_tests(source: object, gpus_per_node: int) -> list[Timings]:
         if kind := _kind(table):
             rows = [(row.size, row.seconds) for row in table.rows]
             samples.setdefault((kind, _span(table, kind, gpus_per_node)), []).extend(rows)
-    if found := [Timings(kind, span, rising(rows)) for (kind, span), rows in samples.items() if span.ranks > 1]:
-        return found
+    if timings := [Timings(kind, span, rising(rows)) for (kind, span), rows in samples.items() if span.ranks > 1]:
+        return timings
     raise ExplorerError(
         "nccl_tests has no table from all_reduce_perf, all_gather_perf, reduce_scatter_perf or alltoall_perf on two or "
         "more ranks. Paste whole rows, such as\n  1048576  262144  float  sum  -1  25.40  41.28  72.24  0 ..."

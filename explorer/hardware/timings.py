@@ -43,12 +43,12 @@ class Timings:
 def corrected_time(kind: str, nbytes: float, span: GroupSpan, fabric: Fabric, timings: Sequence[Timings]) -> float:
     """The model's time, scaled as the most similar measurement on the same kind of link says."""
     time = collective_time(kind, nbytes, span, fabric)
-    similar = [found for found in timings if (found.span.nodes > 1) == (span.nodes > 1)]
+    similar = [timing for timing in timings if (timing.span.nodes > 1) == (span.nodes > 1)]
     if not similar or not time:
         return time
 
-    def distance(found: Timings) -> tuple[bool, float]:
-        return found.kind != kind, sum(abs(math.log(a / b)) for a, b in zip(found.span, span, strict=True))
+    def distance(timing: Timings) -> tuple[bool, float]:
+        return timing.kind != kind, sum(abs(math.log(a / b)) for a, b in zip(timing.span, span, strict=True))
 
     return time * min(similar, key=distance).ratio(nbytes, fabric.constants)
 
@@ -61,7 +61,7 @@ def with_bandwidths(timings: Sequence[Timings], fabric: Fabric, infer: Sequence[
             # A gather is a plain ring, and the widest group shares the links as training does.
             best = max(large, key=lambda t: (t.kind == "all_gather", t.span.ranks, t.points[-1][0]))
             fabric = _implied(best, fabric, name)
-    return tuple(replace(found, link=fabric.link, network=fabric.network) for found in timings)
+    return tuple(replace(timing, link=fabric.link, network=fabric.network) for timing in timings)
 
 
 def _implied(timings: Timings, fabric: Fabric, name: str) -> Fabric:

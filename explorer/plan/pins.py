@@ -46,7 +46,7 @@ def pinned_nodes(pins: Pins, graph: Graph, cluster: Cluster) -> dict[int, tuple[
     """A glob that matches any parameter pins only parameters. Any other pins the first output of nodes."""
     parameters = {alias: graph.nodes[p.node] for name, p in graph.parameters.items() for alias in (name, *p.aliases)}
     others = {node.name: node for node in graph.nodes if node.outputs}
-    found: dict[int, dict[int, Pin]] = {}
+    by_node: dict[int, dict[int, Pin]] = {}
     for glob, placements in pins.items():
         if not (nodes := _matches(glob, parameters) or _matches(glob, others)):
             names = nearest(glob, others if ":" in glob else [*parameters, *graph.inputs])
@@ -54,13 +54,13 @@ def pinned_nodes(pins: Pins, graph: Graph, cluster: Cluster) -> dict[int, tuple[
         for node in nodes:
             for name, placement in placements.items():
                 pin = Pin(glob, cluster.axis_index(name), _checked(glob, node, placement))
-                other = found.setdefault(node.id, {}).setdefault(pin.axis, pin)
+                other = by_node.setdefault(node.id, {}).setdefault(pin.axis, pin)
                 if other.placement != pin.placement:
                     raise ExplorerError(
                         f"the pins {other.glob!r} and {glob!r} can't hold together: they place {node.name} as "
                         f"{other.placement} and as {pin.placement} on {name!r}. Drop one, or narrow its glob."
                     )
-    return {node: tuple(by_axis.values()) for node, by_axis in found.items()}
+    return {node: tuple(by_axis.values()) for node, by_axis in by_node.items()}
 
 
 def _matches(glob: str, nodes: Mapping[str, Node]) -> list[Node]:

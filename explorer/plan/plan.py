@@ -92,6 +92,7 @@ class Plan:
 
     @property
     def compute_time(self) -> float:
+        """The part of the step in which the GPU is not only waiting for communication."""
         return self.step_time - self.exposed_comm_time
 
     @property
@@ -109,6 +110,7 @@ class Plan:
 
     @cached_property
     def simulation(self) -> Simulation:
+        """The predicted timeline and memory of the program."""
         return simulate(self.program, self.settings.grad_accum)
 
     @cached_property
@@ -136,15 +138,15 @@ class Plan:
 
     def subjects(self, event: Event) -> list[Node]:
         """The nodes whose tensors an event moves: for a gradient, its weight. A bucket has several."""
-        found = []
+        subjects = []
         for part in event.instruction.parts if isinstance(event.instruction, Convert) else [event.instruction]:
             node = self.graph.nodes[part.node]
             if node.op == "gradient":
                 node = self.graph.nodes[node.args["target"]]
             elif isinstance(part, Convert):
                 node = self.graph.producer[self.program.buffers[part.source].value]
-            found.append(node)
-        return found
+            subjects.append(node)
+        return subjects
 
     def subject(self, event: Event) -> Node:
         return self.subjects(event)[0]
@@ -153,12 +155,13 @@ class Plan:
     def placements(self) -> dict[str, dict[str, str]]:
         """Parameter name to `{axis: placement}`, in the form that `pins` takes."""
         axes = self.cluster.axis_names
-        return {name: self.layout(found.node).placements(axes) for name, found in self.graph.parameters.items()}
+        return {name: self.layout(parameter.node).placements(axes) for name, parameter in self.graph.parameters.items()}
 
     @property
     def input_placements(self) -> dict[str, dict[str, str]]:
+        """Input name to `{axis: placement}`."""
         axes = self.cluster.axis_names
-        return {name: self.layout(found.node).placements(axes) for name, found in self.graph.inputs.items()}
+        return {name: self.layout(given.node).placements(axes) for name, given in self.graph.inputs.items()}
 
     def nodes(self) -> "pd.DataFrame":
         """A row for each node: its op, shapes, placement and time in one micro-step."""

@@ -104,7 +104,7 @@ class Recipe:
         if self.tensor_axis is not None and self.tensor_parallel is None:
             lines.append(f"Megatron's tensor parallelism over {self.tensor_axis}.")
         for style in STYLES:
-            if names := [name for name, found in (self.tensor_parallel or {}).items() if found == style]:
+            if names := [name for name, chosen in (self.tensor_parallel or {}).items() if chosen == style]:
                 lines.append(f"Split by {style.replace('_', ', then ')} over {self.tensor_axis}: {_listed(names)}.")
         for label, modules in (
             ("Checkpointed", self.checkpoint),
@@ -119,7 +119,7 @@ def _listed(names: Iterable[str]) -> str:
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(".".join("*" if part.isdigit() else part for part in name.split(".")), []).append(name)
-    return ", ".join(found[0] if len(found) == 1 else f"{len(found)} of {glob}" for glob, found in groups.items())
+    return ", ".join(paths[0] if len(paths) == 1 else f"{len(paths)} of {glob}" for glob, paths in groups.items())
 
 
 def _name(option: str, given: Any) -> str:

@@ -53,7 +53,7 @@ def _buckets(track: Track) -> list[tuple[list[int], Convert]]:
         runs.setdefault(key, []).append([position])
         filled[key] = sizes.own
     buckets = []
-    for positions in (run for found in runs.values() for run in found if len(run) > 1):
+    for positions in (run for of_key in runs.values() for run in of_key if len(run) > 1):
         members = [track.collectives[position] for position in positions]
         if worth((bucket := bucketed(members, draft)).tasks) < sum(worth(member.tasks) for member in members):
             buckets.append((positions, bucket))

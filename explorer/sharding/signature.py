@@ -82,8 +82,8 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def rule_for(op: str) -> Rule | None:
-    found = RULES.get(op) or RULES.get(op.rpartition(".")[0])
-    return found or (RULES["aten.add"] if op.startswith("aten.") and ops.has_tag(op, torch.Tag.pointwise) else None)
+    own = RULES.get(op) or RULES.get(op.rpartition(".")[0])
+    return own or (RULES["aten.add"] if op.startswith("aten.") and ops.has_tag(op, torch.Tag.pointwise) else None)
 
 
 def signature_of(node: Node) -> Signature:

@@ -30,26 +30,26 @@ def explaining(plan: Plan, name: str, nodes: Sequence[Node]) -> Iterator[Explana
     own, *mixed = placements_of(plan, nodes)
     kept, globs = _pins_without(plan, nodes), _globs(plan.graph, name, nodes)
 
-    def priced(placement: dict[str, str], found: Plan | None = None) -> Alternative:
+    def priced(placement: dict[str, str], pinned: Plan | None = None) -> Alternative:
         pins = kept | dict.fromkeys(globs, placement)
         try:
-            found = found or solve_again(plan, pins=pins)
+            pinned = pinned or solve_again(plan, pins=pins)
         except InfeasibleError as error:
             need = format_bytes(error.min_memory, round_up=True)
             return Alternative(placement, False, None, None, None, None, f"does not fit: it needs {need}", pins)
         except ExplorerError as error:
             return Alternative(placement, False, None, None, None, None, str(error), pins)
-        figures = found.step_time, found.step_time - plan.step_time, found.peak_memory, found.exposed_comm_time
-        return Alternative(placement, found is plan, *figures, "", pins)
+        figures = pinned.step_time, pinned.step_time - plan.step_time, pinned.peak_memory, pinned.exposed_comm_time
+        return Alternative(placement, pinned is plan, *figures, "", pins)
 
-    found, others = [priced(own, plan)], _other_placements(plan, nodes[0], own) + ([own] if mixed else [])
+    alternatives, others = [priced(own, plan)], _other_placements(plan, nodes[0], own) + ([own] if mixed else [])
     with progress("Trying placements", len(others)) as bar:
         for placement in others:
-            yield Explanation(plan, name, tuple(nodes), tuple(found), len(others) + 1 - len(found))
-            found.append(priced(placement))
-            found.sort(key=lambda each: (not each.chosen, each.cost is None, each.cost))
+            yield Explanation(plan, name, tuple(nodes), tuple(alternatives), len(others) + 1 - len(alternatives))
+            alternatives.append(priced(placement))
+            alternatives.sort(key=lambda each: (not each.chosen, each.cost is None, each.cost))
             bar.advance()
-    yield Explanation(plan, name, tuple(nodes), tuple(found))
+    yield Explanation(plan, name, tuple(nodes), tuple(alternatives))
 
 
 def _named(graph: Graph, name: str) -> list[Node]:
@@ -90,7 +90,7 @@ def _globs(graph: Graph, name: str, nodes: Sequence[Node]) -> list[str]:
     folded = glob.escape(outline_of(graph).row_of[nodes[0].id].name).replace("[*]", "*")
     names = graph.parameters if nodes[0].op == "parameter" else [node.name for node in graph.nodes if node.outputs]
     for candidate in (name, folded) if len(nodes) > 1 else ():
-        if {found for found in names if fnmatchcase(found, candidate)} == wanted:
+        if {other for other in names if fnmatchcase(other, candidate)} == wanted:
             return [candidate]
     return [node.name for node in nodes]
 

@@ -53,11 +53,11 @@ def meshes_of(cluster: Cluster) -> list[Cluster]:
     meshes = [{outer: count}] + [{outer: count // n, inner: n} for n in range(2, count // 2 + 1) if count % n == 0]
     own = [size for size in cluster.shape if size > 1] or [1]
     meshes = [cluster.mesh if list(mesh.values()) == own else mesh for mesh in meshes]
-    found = []
+    clusters = []
     for mesh in meshes if cluster.mesh in meshes else [*meshes, cluster.mesh]:
-        found.append(other := copy.copy(cluster))
+        clusters.append(other := copy.copy(cluster))
         vars(other)["mesh"] = mesh
-    return found
+    return clusters
 
 
 def compare_meshes(graph: Graph, cluster: Cluster, **options: Any) -> MeshComparison:

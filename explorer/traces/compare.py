@@ -54,6 +54,7 @@ class Comparison(Reported):
 
     @property
     def matched(self) -> bool:
+        """Whether nothing says that the trace is of another job."""
         return not self.mismatches
 
     @property
@@ -75,6 +76,7 @@ class Comparison(Reported):
         return largest(parts, positive_int("count", count))
 
     def differences(self, count: int = 5) -> "pd.DataFrame":
+        """`largest` as a frame."""
         return frame(self.largest(count))
 
     def __repr__(self) -> str:

@@ -29,9 +29,9 @@ class TraceEvent(NamedTuple):
 
 def read_document(path: Path) -> dict[str, Any]:
     if path.is_dir():
-        found = sorted(file.name for file in path.glob("*.json*"))
+        names = sorted(file.name for file in path.glob("*.json*"))
         raise ExplorerError(
-            f"{path} is a folder. " + (f"Pass one rank's file, such as {found[0]}." if found else _EXPORT)
+            f"{path} is a folder. " + (f"Pass one rank's file, such as {names[0]}." if names else _EXPORT)
         )
     try:
         data = path.read_bytes()

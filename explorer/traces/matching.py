@@ -41,9 +41,9 @@ def _may_be_planned(plan: Plan, device: str | None) -> bool:
 
 
 def mismatches(plan: Plan, trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
-    found = [] if _may_be_planned(plan, trace.device) else other_gpu(plan, trace.device)
+    reasons = [] if _may_be_planned(plan, trace.device) else other_gpu(plan, trace.device)
     if trace.world_size not in (None, plan.cluster.n_gpus):
-        found.append(
+        reasons.append(
             f"The trace is of a job with {trace.world_size} ranks and the plan has {plan.cluster.n_gpus}. "
             "Solve for a mesh of that size."
         )
@@ -54,38 +54,38 @@ def mismatches(plan: Plan, trace: Trace, measured: Timeline, predicted: Timeline
     for kind, fix in advice.items():
         for has, name, lacks, other in ((measured, "trace", predicted, "plan"), (predicted, "plan", measured, "trace")):
             if kind not in lacks.by_kind and has.time_of(kind) > _NOTABLE * (has.duration - has.idle_time):
-                found.append(f"The {name} has {format_time(has.time_of(kind))} of {kind} and the {other} none. {fix}")
+                reasons.append(f"The {name} has {format_time(has.time_of(kind))} of {kind} and the {other} none. {fix}")
     if predicted.compute_time and not 1 / _FAR < measured.compute_time / predicted.compute_time < _FAR:
-        found.append(
+        reasons.append(
             f"The trace computes for {format_time(measured.compute_time)} and the plan for "
             f"{format_time(predicted.compute_time)}. Check that the model, the batch, the dtypes and "
             f"grad_accum={plan.settings.grad_accum} are the traced job's."
         )
-    return found
+    return reasons
 
 
 def remarks(plan: Plan, trace: Trace, measured: Timeline, predicted: Timeline) -> list[str]:
     """What explains a difference, in a trace that may well be of this plan."""
-    found = list(trace.notes)
+    notes = list(trace.notes)
     if _may_be_planned(plan, trace.device):
-        found.append(f"{trace.device} is not in the catalogue, and may differ from the plan's {plan.cluster.gpu.name}.")
+        notes.append(f"{trace.device} is not in the catalogue, and may differ from the plan's {plan.cluster.gpu.name}.")
     if not trace.steps:
-        found.append("The trace marks no steps, so all of it is taken as one. Call profiler.step() after each step.")
+        notes.append("The trace marks no steps, so all of it is taken as one. Call profiler.step() after each step.")
     if "collective" in measured.by_kind:
-        found.append(
+        notes.append(
             'The trace does not name some collectives, which are listed as "collective". Record CPU activity too.'
         )
     if "optimizer" in predicted.by_kind and "optimizer" not in measured.by_kind:
-        found.append("The traced step has no optimizer step. With gradient accumulation it may be only a micro-step.")
+        notes.append("The traced step has no optimizer step. With gradient accumulation it may be only a micro-step.")
     for kind in COMM_KINDS:
         theirs, ours = ([span.nbytes for span in side.by_kind.get(kind, ())] for side in (measured, predicted))
         if theirs and ours and all(theirs) and abs(sum(theirs) - sum(ours)) > 0.1 * sum(ours):
-            found.append(
+            notes.append(
                 f"The trace's {kind} calls move {format_bytes(sum(theirs))} and the plan's {format_bytes(sum(ours))}."
             )
     if measured.idle_time > _HOST_BOUND * measured.duration:
-        found.append(
+        notes.append(
             f"The GPU is idle for {measured.idle_time / measured.duration:.0%} of the traced step. A plan does not "
             "predict waiting for data or for the profiler itself, and counts the launching of small kernels as compute."
         )
-    return found
+    return notes

@@ -67,9 +67,9 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
         if event.category in _ON_GPU:
             devices[str(event.args.get("device", event.thread[0]))].append(event)
     busy = {
-        index: sum(event.end - event.start for event in found if event.category == "kernel")
-        for index, found in devices.items()
-        if any(event.category == "kernel" for event in found)
+        index: sum(event.end - event.start for event in on_device if event.category == "kernel")
+        for index, on_device in devices.items()
+        if any(event.category == "kernel" for event in on_device)
     }
     if not busy:
         raise ExplorerError(
@@ -157,9 +157,9 @@ def _recorded_on(document: dict[str, Any], index: str) -> tuple[str | None, int 
     """The GPU's name and the number of ranks."""
     devices, group = document.get("deviceProperties"), document.get("distributedInfo")
     names = [
-        found.get("name")
-        for found in (devices if isinstance(devices, list) else ())
-        if isinstance(found, dict) and str(found.get("id", index)) == index
+        properties.get("name")
+        for properties in (devices if isinstance(devices, list) else ())
+        if isinstance(properties, dict) and str(properties.get("id", index)) == index
     ]
     size = group.get("world_size") if isinstance(group, dict) else None
     return str(names[0]) if names and names[0] else None, size if type(size) is int else None

@@ -102,15 +102,16 @@ class Timeline(Sequence[Span]):
 
     @cached_property
     def by_kind(self) -> dict[str, list[Span]]:
-        found = defaultdict(list)
+        spans = defaultdict(list)
         for span in self.spans:
-            found[span.kind].append(span)
-        return dict(found)
+            spans[span.kind].append(span)
+        return dict(spans)
 
     def _union(self, kinds: Iterable[str]) -> list[Interval]:
         return union(span for kind in kinds for span in self.by_kind.get(kind, ()))
 
     def time_of(self, *kinds: str) -> float:
+        """The seconds in which any span of these kinds runs."""
         return _length(self._union(kinds))
 
     @cached_property
@@ -128,6 +129,7 @@ class Timeline(Sequence[Span]):
 
     @property
     def exposed_comm_time(self) -> float:
+        """The seconds in which a collective runs and no compute kernel does."""
         return _length(self.stalls)
 
     @property

@@ -38,7 +38,7 @@ class Trace(Timeline, Reported):
         if step is None:
             # The profiler may start or stop in the middle of a step.
             most = max(map(len, self.steps.values()), default=0)
-            whole = [number for number, found in self.steps.items() if 2 * len(found) > most]
+            whole = [number for number, timeline in self.steps.items() if 2 * len(timeline) > most]
             whole.sort(key=lambda number: self.steps[number].duration)
             return whole[(len(whole) - 1) // 2] if whole else None
         if isinstance(step, numbers.Integral) and not isinstance(step, bool) and step in self.steps:

@@ -177,16 +177,16 @@ class Dispatcher:
 
 def settings_of(model: nn.Module) -> tuple[Any, ...]:
     """What a user may change between calls that changes the trace: a dropout's rate, a frozen weight, a hook."""
-    found: list[Any] = []
+    settings: list[Any] = []
     for module in model.modules():
-        found += [item for key, item in vars(module).items() if type(item) in _SETTINGS and key != "training"]
-        found += [(id(x), x.is_inference() or x._version) for x in vars(module).values() if type(x) is Tensor]
-        found += [(p.requires_grad, p.dtype) for p in module._parameters.values() if p is not None]
-        found += [(b.shape, b.dtype) for b in module._buffers.values() if b is not None]
-        found += [type(module), str(vars(module).get("_active_adapter"))]  # peft keeps it in a list
+        settings += [item for key, item in vars(module).items() if type(item) in _SETTINGS and key != "training"]
+        settings += [(id(x), x.is_inference() or x._version) for x in vars(module).values() if type(x) is Tensor]
+        settings += [(p.requires_grad, p.dtype) for p in module._parameters.values() if p is not None]
+        settings += [(b.shape, b.dtype) for b in module._buffers.values() if b is not None]
+        settings += [type(module), str(vars(module).get("_active_adapter"))]  # peft keeps it in a list
         if module is not model:
-            found += [*module._forward_hooks, *module._forward_pre_hooks]
-    return tuple(found)
+            settings += [*module._forward_hooks, *module._forward_pre_hooks]
+    return tuple(settings)
 
 
 def _draw() -> int:

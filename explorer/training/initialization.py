@@ -60,9 +60,9 @@ def initialize(
 
 def _part(name: str, tensor: Any, planned: PagedTensor, layout: Layout | None, pager: Pager) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.shape != planned.shape:
-        found = f"{list(tensor.shape)} on {tensor.device}" if isinstance(tensor, Tensor) else repr(tensor)
+        given = f"{list(tensor.shape)} on {tensor.device}" if isinstance(tensor, Tensor) else repr(tensor)
         raise ExplorerError(
-            f"the initialization sets {name} to {found}, but it was built with the shape {list(planned.shape)}. "
+            f"the initialization sets {name} to {given}, but it was built with the shape {list(planned.shape)}. "
             "Assign a real tensor of that shape."
         )
     layout = layout or Layout.replicated(tensor.ndim)

@@ -76,10 +76,10 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 
 def names_of(model: nn.Module) -> dict[str, list[str]]:
     """For the first name of each parameter and buffer, all of its names."""
-    found: dict[int, list[str]] = {}
+    by_tensor: dict[int, list[str]] = {}
     for name, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
-        found.setdefault(id(tensor), []).append(name)
-    return {names[0]: names for names in found.values()}
+        by_tensor.setdefault(id(tensor), []).append(name)
+    return {names[0]: names for names in by_tensor.values()}
 
 
 def place_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -99,8 +99,8 @@ class Operations:
                 for i, item in enumerate(operands)
                 if isinstance(item, Part | Tensor)
             }
-            if found := self._step(call, operands, parts, key):
-                step, output = found
+            if traced := self._step(call, operands, parts, key):
+                step, output = traced
                 seed = self.ranks.first(int(torch.randint(2**62, (), device="cpu"))) if step.is_random else 0
                 results = step({name: part.tensor for name, part in parts.items()}, seed)
 

@@ -112,8 +112,8 @@ def parallelize(
     ranks.require_same("the plan", mark, "Solve once, save the plan, and load that file on every rank.")
 
     layouts = {
-        name: storable(plan.layout(found.node), plan.graph.nodes[found.node].shape, ranks.shape)
-        for name, found in plan.graph.parameters.items()
+        name: storable(plan.layout(parameter.node), plan.graph.nodes[parameter.node].shape, ranks.shape)
+        for name, parameter in plan.graph.parameters.items()
     }
     result = sharded_copy(model, plan.graph, ranks, layouts, checkpoint, transforms, fresh)
     kind, traced = type(result), {key: vars(result).pop(key) for key in _TRACED if key in vars(result)}

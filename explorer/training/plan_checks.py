@@ -22,12 +22,14 @@ def different_model(differences: list[str]) -> ExplorerError:
 def check_state(model: nn.Module, graph: Graph) -> None:
     """The model has the plan's parameters and buffers, with their shapes, dtypes and ties."""
     planned = {node.name: (node.shape, node.dtype) for node in graph.nodes if node.op == "buffer"}
-    planned |= {name: (graph.nodes[found.node].shape, found.dtype) for name, found in graph.parameters.items()}
+    planned |= {
+        name: (graph.nodes[parameter.node].shape, parameter.dtype) for name, parameter in graph.parameters.items()
+    }
     state, names = state_of(model), names_of(model)
     differences = []
     for name, tensor in state.items():
         if name not in planned:
-            tied = [first for first, found in graph.parameters.items() if name in found.aliases]
+            tied = [first for first, parameter in graph.parameters.items() if name in parameter.aliases]
             differences.append(f"{name} is tied to {tied[0]} in the plan" if tied else f"the plan has no {name}")
         elif tuple(tensor.shape) != planned[name][0]:
             differences.append(f"{name} has the shape {list(tensor.shape)}, and {list(planned[name][0])} in the plan")
@@ -52,7 +54,7 @@ def check_frozen(model: nn.Module, graph: Graph) -> None:
 def check_trained(traced: Graph, planned: Graph) -> None:
     """A gradient that the plan has no room for."""
     if extra := [
-        n for n, found in traced.parameters.items() if found.has_gradient > planned.parameters[n].has_gradient
+        n for n, parameter in traced.parameters.items() if parameter.has_gradient > planned.parameters[n].has_gradient
     ]:
         raise different_model([f"{name} trains, but is frozen or unused in the plan" for name in extra])
 

@@ -159,10 +159,10 @@ class _Function(torch.autograd.Function):
             )
         triples = zip(step.given, ctx.saved_tensors, ctx.next_functions, strict=True)
         sums = {node.id: _plain(tensor.grad) for node, tensor, edge in triples if _accumulates(tensor, edge[0])}
-        found = step.backward(slots, ctx.seed, grads, sums)
+        gradients = step.backward(slots, ctx.seed, grads, sums)
         results: list[Tensor | None] = []
         for node in step.given:
-            grad = found.pop(node.id, None)
+            grad = gradients.pop(node.id, None)
             if grad is not None and node.op == "parameter":
                 grad = as_dtensor(grad, step.layouts[node.name], node.shape, step.ranks.mesh)
             results.append(grad)

@@ -90,7 +90,7 @@ def packed_plotly() -> str:
 
 
 def versions() -> str:
-    found = [f"Explorer {__version__}"]
+    texts = [f"Explorer {__version__}"]
     for name in ("torch", "transformers", "cvxpy", "highspy", "plotly"):
-        found += [f"{name} {package.version}" for package in metadata.distributions(name=name)][:1]
-    return ", ".join(found)
+        texts += [f"{name} {package.version}" for package in metadata.distributions(name=name)][:1]
+    return ", ".join(texts)

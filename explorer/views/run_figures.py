@@ -59,16 +59,16 @@ def timelines_figure(timelines: Mapping[tuple[str, str], Timeline]) -> go.Figure
             for span in _thinned(spans, timeline.duration):
                 bars[span.kind].append((lane, span))
     figure = go.Figure()
-    for kind, found in bars.items():
-        if found:
-            sizes = [f", {format_bytes(span.nbytes)}" if span.nbytes else "" for _, span in found]
+    for kind, in_lanes in bars.items():
+        if in_lanes:
+            sizes = [f", {format_bytes(span.nbytes)}" if span.nbytes else "" for _, span in in_lanes]
             figure.add_bar(
-                base=[round(span.start * scale, 6) for _, span in found],
-                x=[round(span.time * scale, 6) for _, span in found],
-                y=[lane for lane, _ in found],
+                base=[round(span.start * scale, 6) for _, span in in_lanes],
+                x=[round(span.time * scale, 6) for _, span in in_lanes],
+                y=[lane for lane, _ in in_lanes],
                 hovertext=[
                     f"{_short(span.node)}<br>{kind}, {format_time(span.time)}{size}"
-                    for (_, span), size in zip(found, sizes, strict=True)
+                    for (_, span), size in zip(in_lanes, sizes, strict=True)
                 ],
                 hoverinfo="text",
                 orientation="h",

@@ -147,7 +147,7 @@ def _trace_page(trace: Trace) -> Page:
     sections = [Section("Timeline", _RED, timelines_figure({("compute", "collectives"): trace}))]
     if trace.steps:
         figures = {number: _figures(step, None, "Step time") for number, step in trace.steps.items()}
-        rows = [{"Step": number} | {f.label: f.value for f in found} for number, found in figures.items()]
+        rows = [{"Step": number} | {f.label: f.value for f in of_step} for number, of_step in figures.items()]
         sections.append(Section("Steps", "", pd.DataFrame(rows)))
     sentence = f"Measured on {trace.device}." if trace.device else ""
     return page_of(

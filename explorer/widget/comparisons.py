@@ -82,8 +82,8 @@ class Comparisons:
             yield from self._solve_meshes(plan)
         if (key := problem_of(plan.cluster, plan.options)) not in self._curves:
             curve: list[Data] = []
-            for found in _budget_sweep(plan):
-                curve = sorted([*curve, point(found)], key=lambda each: each["peak"])
+            for swept in _budget_sweep(plan):
+                curve = sorted([*curve, point(swept)], key=lambda each: each["peak"])
                 self._draw_curve(plan, baselines, curve, pending=True)
                 yield
             self._curves[key] = curve

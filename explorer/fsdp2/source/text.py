@@ -124,11 +124,11 @@ def submodule(parent: str, path: str) -> str:
 
 def by_block(paths: Iterable[str], blocks: Collection[str]) -> dict[str, dict[str, str]]:
     """For each block, and "" for the rest of the model: the paths in it, each to its path from there."""
-    found: dict[str, dict[str, str]] = {}
+    inside: dict[str, dict[str, str]] = {}
     for path in paths:
         block = enclosing(path, blocks) or ""
-        found.setdefault(block, {})[path] = path[len(block) + bool(block) :]
-    return found
+        inside.setdefault(block, {})[path] = path[len(block) + bool(block) :]
+    return inside
 
 
 def loops(bodies: Mapping[str, Lines]) -> Lines:

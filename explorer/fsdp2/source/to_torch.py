@@ -65,14 +65,14 @@ def _names(code: str) -> set[str]:
 
 def _caveats(plan: Plan, resolved: ResolvedRecipe) -> list[str]:
     """Why the source may not compute what one device does."""
-    found: list[str] = [note for note in plan.notes if note.code in ("tensor_parallel_unchecked", "batch_mixed")]
+    caveats: list[str] = [note for note in plan.notes if note.code in ("tensor_parallel_unchecked", "batch_mixed")]
     samples, ranks = resolved.model.dims.batch_size, math.prod(plan.cluster.shape[axis] for axis in resolved.batch_axes)
     if samples % ranks:
-        found.append(
+        caveats.append(
             f"{ranks} ranks do not divide the batch of {samples}, so the mean of their means is not the batch's mean. "
             f"Use a multiple of {ranks}."
         )
-    return found
+    return caveats
 
 
 def _header(plan: Plan, resolved: ResolvedRecipe) -> Lines:
@@ -116,12 +116,12 @@ def _model_settings(plan: Plan, resolved: ResolvedRecipe) -> Lines:
 def _checkpoints(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     blocks = resolved.model.tree.blocks
     bodies: dict[str, Lines] = {}
-    found = by_block(resolved.checkpoints, set(blocks))
+    checkpointed = by_block(resolved.checkpoints, set(blocks))
     for block in [*blocks, ""]:
         root = "block" if block else "model"
         body = [
             f"recompute({submodule(root, inner)}{', context_fn=selective' * resolved.checkpoints[path]})"
-            for path, inner in found.get(block, {}).items()
+            for path, inner in checkpointed.get(block, {}).items()
         ]
         body += (
             [f"{root}.forward = torch.compile({root}.forward)"]

@@ -196,9 +196,9 @@ def _sequence_styles(model: ModelStructure, styles: Styles, ranks: int) -> Style
     for scopes in [blocks + after, blocks] if after else [blocks]:
         try:
             norms = split_sequence(TensorParallel(model, styles, ranks), _scopes(model, scopes))
-            found = dict.fromkeys(norms, "sequence")
-            if found and why_not_local(tensor_parallel(model, styles | found, ranks)) is None:
-                return found
+            on_sequence = dict.fromkeys(norms, "sequence")
+            if on_sequence and why_not_local(tensor_parallel(model, styles | on_sequence, ranks)) is None:
+                return on_sequence
         except Unsplittable:
             continue
     return {}

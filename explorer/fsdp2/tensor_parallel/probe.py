@@ -36,11 +36,11 @@ def why_not_local(tp: TensorParallel) -> str | None:
             continue
         if (node.id in model.layer_of and node.module in tp.styles) or model.dims.factor(node, classes):
             continue
-        split, found = tp.split_of(node), seen.get((node.module, node.op, node.source), ())
+        split, ran = tp.split_of(node), seen.get((node.module, node.op, node.source), ())
         strategy = strategy_for(node, model.dims.signatures[node.id], [split], (tp.ranks,))
         tensors = zip(node.inputs + node.outputs, strategy.inputs + strategy.outputs, strict=True)
         wanted = _work(node, (layout.local_shape(value.shape, (tp.ranks,)) for value, layout in tensors))
-        if (found or split) and wanted not in found:  # what only skipped blocks read is gone
+        if (ran or split) and wanted not in ran:  # what only skipped blocks read is gone
             return f"on a rank's share, {ops.short_name(node.op)} at {node.source} computes something else"
     return None
 

@@ -60,12 +60,12 @@ class TensorParallel:
     def _cut(self, layer: Layer, node: Node) -> Split | None:
         """How a split layer's op, or one of its two gradients, is cut."""
         dims, weight, dim = self.model.dims, layer.weight.outputs[0], self.weight_dims[layer.weight.id]
-        found = [
+        factors = [
             factor for factor, dim_class in dims.of_factor[node.id].items() if dim_class == dims.of_dim(weight, dim)
         ]
-        if len(found) > 1:  # a square weight on a residual stream; a linear layer's gradients keep its letters
-            found = [dims.signatures[layer.node.id].inputs[layer.node.inputs.index(weight)][dim] or ""]
-        return Split(found[0], self.ranks) if found else None
+        if len(factors) > 1:  # a square weight on a residual stream; a linear layer's gradients keep its letters
+            factors = [dims.signatures[layer.node.id].inputs[layer.node.inputs.index(weight)][dim] or ""]
+        return Split(factors[0], self.ranks) if factors else None
 
     def has_local_input(self, layer: Layer) -> bool:
         return self.model.dims.of_dim(layer.weight.outputs[0], 1 - layer.out_dim) in self.local
@@ -87,7 +87,7 @@ class TensorParallel:
             self.entries += [entry] if entry else []
 
     def _entry(self, value: Value, layers: list[Layer]) -> SharedInput | None:
-        tree, found = self.model.tree, None
+        tree, shared = self.model.tree, None
         for path in lineage(layers[0].path):
             if not path or path in self.scopes:
                 break
@@ -100,8 +100,8 @@ class TensorParallel:
                 and inside == {layer.node.id for layer in layers}
                 and value.id not in call.outputs.values()
             ):
-                found = SharedInput(path, slots[0], value, tuple(layer.path for layer in layers))
-        return found
+                shared = SharedInput(path, slots[0], value, tuple(layer.path for layer in layers))
+        return shared
 
     def scope_source(self, scope: str) -> Node:
         return self.model.graph.producer[self.model.tree.modules[scope].calls[0].inputs[self.scopes[scope]]]
@@ -125,25 +125,25 @@ class TensorParallel:
 
     def resizes(self) -> list[Resize]:
         """The sizes that the model's own code would see. A DTensor has its whole size."""
-        found = []
+        resizes = []
         for scope, slot in self.scopes.items():
             if not self.arrives_split(scope) or self.feeds_a_scope(self.scope_source(scope)):
-                found.append(Resize(scope, "input", slot, self.sequence_dim, self.ranks, False))
-        found += [
+                resizes.append(Resize(scope, "input", slot, self.sequence_dim, self.ranks, False))
+        resizes += [
             Resize(scope, "output", slot, self.sequence_dim, self.ranks, True) for scope, slot in self.exits.items()
         ]
         for entry in self.entries:
             if entry.value.id in self.sequence_values:
-                found.append(Resize(entry.module, "input", entry.slot, self.sequence_dim, self.ranks, True))
+                resizes.append(Resize(entry.module, "input", entry.slot, self.sequence_dim, self.ranks, True))
         for layer in self.layers:
             if self.styles[layer.path] == "column" and not self.ends_in_loss(layer):
-                found.append(Resize(layer.path, "output", "0", -1, self.ranks, False))
+                resizes.append(Resize(layer.path, "output", "0", -1, self.ranks, False))
             elif self.styles[layer.path] == "row" and not layer.is_embedding:
                 if self.has_local_input(layer):
-                    found.append(Resize(layer.path, "input", "0", -1, self.ranks, True))
+                    resizes.append(Resize(layer.path, "input", "0", -1, self.ranks, True))
                 if enclosing(layer.path, self.scopes) is not None:
-                    found.append(Resize(layer.path, "output", "0", self.sequence_dim, self.ranks, False))
-        return found
+                    resizes.append(Resize(layer.path, "output", "0", self.sequence_dim, self.ranks, False))
+        return resizes
 
     def split_of(self, node: Node) -> Split | None:
         """How a node of either pass is cut, by its own dims and by the forward node that it belongs to."""

@@ -31,7 +31,7 @@ def charges(plan: Plan) -> list[Charge]:
     lost = plan.compute_time - sum(repeats[event.section] * event.task.time for event in kernels)
     stretched = sum(repeats[event.section] * _stretch(event) for event in kernels)
     share = lost / stretched if stretched else 0.0
-    found = []
+    charged = []
     for event in events:
         instruction = event.instruction
         kind: Kind
@@ -46,8 +46,8 @@ def charges(plan: Plan) -> list[Charge]:
             )
             each = repeats[event.section] * time / sum(sizes)
             for node, size in zip(owners(plan, event), sizes, strict=True):
-                found.append(Charge(node, event.section, kind, each * size))
-    return found
+                charged.append(Charge(node, event.section, kind, each * size))
+    return charged
 
 
 def owners(plan: Plan, event: Event) -> list[Node]:

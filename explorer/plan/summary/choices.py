@@ -36,7 +36,7 @@ def choices(plan: Plan) -> dict[tuple[str, Aspect], ModuleChoice]:
     for node, section, _, time in charges(plan):
         recomputed = section == "backward" and node.phase == "forward"
         times[node.module, "weights" if node.op == "parameter" else "recompute" if recomputed else "compute"] += time
-    found: dict[tuple[str, Aspect], ModuleChoice] = {}
+    chosen: dict[tuple[str, Aspect], ModuleChoice] = {}
     described: dict[Aspect, dict[str, tuple[object, str]]] = {
         "compute": _computing(plan),
         "weights": _storing(plan),
@@ -44,8 +44,8 @@ def choices(plan: Plan) -> dict[tuple[str, Aspect], ModuleChoice]:
     }
     for aspect, by_module in described.items():
         for module, (facts, text) in by_module.items():
-            found[module, aspect] = ModuleChoice(facts, text, times.pop((module, aspect), 0.0))
-    return found | {key: ModuleChoice(None, "", time) for key, time in times.items()}
+            chosen[module, aspect] = ModuleChoice(facts, text, times.pop((module, aspect), 0.0))
+    return chosen | {key: ModuleChoice(None, "", time) for key, time in times.items()}
 
 
 def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
@@ -59,8 +59,8 @@ def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
                 (graph.nodes[run.node], program.buffers[run.outputs[0]].layout)
             )
     texts = {}
-    for module, found in layouts.items():
-        _, largest = max(found, key=lambda pair: (pair[0].phase == "forward", pair[0].outputs[0].numel))
+    for module, runs in layouts.items():
+        _, largest = max(runs, key=lambda pair: (pair[0].phase == "forward", pair[0].outputs[0].numel))
         texts[module] = f"activations {placed(largest.placements(names))}"
     parts = anatomy_of(graph).parts
     for use in sorted(weight_uses(plan), key=lambda use: use.size):
@@ -69,7 +69,7 @@ def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
                 role: [names[a] for a in axes if use.roles[a] == role] for role in (DATA, SEQUENCE, TENSOR, REPLICATED)
             }
             texts[use.node.module] = ", ".join(f"{role} over {listed(over)}" for role, over in by_role.items() if over)
-    return {module: ([layout for _, layout in found], texts[module]) for module, found in layouts.items()}
+    return {module: ([layout for _, layout in runs], texts[module]) for module, runs in layouts.items()}
 
 
 def _storing(plan: Plan) -> dict[str, tuple[object, str]]:
@@ -88,16 +88,16 @@ def _storing(plan: Plan) -> dict[str, tuple[object, str]]:
         if node.id in forward and node.outputs[0].id in read:
             text += ", gathered twice" if node.id in backward else ", gathered once"
         weights[node.module].append((node.outputs[0].numel, text))
-    return {module: (found, max(found)[1]) for module, found in weights.items()}
+    return {module: (stored, max(stored)[1]) for module, stored in weights.items()}
 
 
 def _recomputing(plan: Plan) -> dict[str, tuple[object, str]]:
     def by_module(section: tuple[object, ...]) -> dict[str, set[str]]:
-        found = defaultdict(set)
+        names = defaultdict(set)
         for run in section:
             if isinstance(run, Compute) and run.tasks and (node := plan.graph.nodes[run.node]).phase == "forward":
-                found[node.module].add(node.name)
-        return found
+                names[node.module].add(node.name)
+        return names
 
     recomputed = by_module(plan.program.backward)
     return {

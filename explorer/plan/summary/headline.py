@@ -25,17 +25,17 @@ def percent(share: float) -> str:
 def figures(plan: Plan) -> list[Figure]:
     budget = format_bytes(plan.memory_budget)
     exposed = plan.exposed_comm_time / (plan.step_time or 1)
-    found = [
+    shown = [
         Figure("Step time", format_time(plan.step_time), f"typical error {plan.typical_error:.0%}"),
         Figure("Peak memory", format_bytes(plan.peak_memory), f"of a budget of {budget} per GPU"),
         Figure("Exposed communication", format_time(plan.exposed_comm_time), f"{percent(exposed)} of the step"),
     ]
     unit, count = ("tokens", tokens) if (tokens := rates.tokens(plan)) else ("samples", rates.samples(plan))
     if count and plan.step_time:
-        found.append(Figure("Throughput", _rate(count / plan.step_time), f"{unit} a second, {count:,} a step"))
+        shown.append(Figure("Throughput", _rate(count / plan.step_time), f"{unit} a second, {count:,} a step"))
     if mfu := rates.mfu(plan):
-        found.append(Figure("MFU", percent(mfu), "of the dense peak"))
-    return found
+        shown.append(Figure("MFU", percent(mfu), "of the dense peak"))
+    return shown
 
 
 def _rate(rate: float) -> str:

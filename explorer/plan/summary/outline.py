@@ -74,10 +74,10 @@ class Outline:
 
     def _weights_of(self, path: str) -> list[tuple[str, tuple[int, ...]]]:
         if path not in self._weights:
-            found = [(_leaf(node), node.shape) for node in self._nodes[path] if node.op == "parameter"]
+            weights = [(_leaf(node), node.shape) for node in self._nodes[path] if node.op == "parameter"]
             for name, child in self._below[path].items():
-                found += [(f".{name}{rest}", shape) for rest, shape in self._weights_of(child)]
-            self._weights[path] = found
+                weights += [(f".{name}{rest}", shape) for rest, shape in self._weights_of(child)]
+            self._weights[path] = weights
         return self._weights[path]
 
     def _structure(self, path: str) -> Hashable:
@@ -109,7 +109,7 @@ class Outline:
             members = families[stem][structure]
             shown = _listed(list(members))
             own = shown if len(members) == 1 else stem if len(families[stem]) == 1 else f"{{{shown}}}"
-            children = [child for found in members.values() for child in found]
+            children = [child for repeats in members.values() for child in repeats]
             folded = children[0] if len(children) == 1 else f"{name}.{own}" if name else own
             branch.children.append(below := self._branch(shown, folded, children, branch))
             below.repeats, below.in_stack = len(members), any(len(alike) > 1 for alike in families[stem].values())

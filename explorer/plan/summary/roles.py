@@ -76,7 +76,7 @@ def anatomy_of(graph: Graph) -> Anatomy:
 
 def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
     """The layers that feed one of `cores`, or that one of them feeds, with no other layer in between."""
-    found = set()
+    neighbours = set()
     for upstream in (True, False):
         seen, pending = set(cores), [graph.nodes[core] for core in cores]
         while pending:
@@ -87,11 +87,11 @@ def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
                 beside = [user for value in node.outputs for user in graph.consumers[value.id]]
             for other in beside:
                 if other.id in layers:
-                    found.add(other.id)
+                    neighbours.add(other.id)
                 elif other.id not in seen and other.phase == "forward":
                     seen.add(other.id)
                     pending.append(other)
-    return found
+    return neighbours
 
 
 def node_layouts(plan: Plan) -> dict[int, Layout]:

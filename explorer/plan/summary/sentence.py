@@ -52,12 +52,12 @@ def _parallelism(plan: Plan, uses: list[WeightUse]) -> list[str]:
     for use in uses:
         by_part[parts.get(use.node.id, "the layers")].append(use)
     whole = sum(use.size for use in uses)
-    by_part = {part: found for part, found in by_part.items() if sum(u.size for u in found) > _MINOR_PART * whole}
+    by_part = {part: in_part for part, in_part in by_part.items() if sum(u.size for u in in_part) > _MINOR_PART * whole}
     clauses = []
     for role in (DATA, SEQUENCE, TENSOR, REPLICATED):
         where = {}
         for axis in (axis for axis, size in enumerate(plan.cluster.shape) if size > 1):
-            shares = {part: _share(found, axis, role) for part, found in by_part.items()}
+            shares = {part: _share(in_part, axis, role) for part, in_part in by_part.items()}
             named = {part: share for part, share in shares.items() if share >= _WORTH_SAYING}
             if not named or (role == REPLICATED and _share(uses, axis, role) < 0.5):
                 continue
@@ -127,7 +127,9 @@ def _recomputation(plan: Plan) -> list[str]:
     if not repeats:
         return [f"{cost} recomputed"]
     # The cheap ops between costly ones go without saying.
-    if len(repeats.get(CHEAP, ())) <= max((len(found) for part, found in repeats.items() if part != CHEAP), default=0):
+    if len(repeats.get(CHEAP, ())) <= max(
+        (len(in_blocks) for part, in_blocks in repeats.items() if part != CHEAP), default=0
+    ):
         repeats.pop(CHEAP, None)
     blocks = sum(len(branch.paths) for branch in outline.root.walk() if branch.block is branch)
     by_count = defaultdict(list)

@@ -32,7 +32,7 @@ def match_keys(wanted: Mapping[str, Sequence[str]], keys: Collection[str]) -> di
     A checkpoint of a wrapped model has one prefix more than the model, and that of a part has one less. The prefix that
     accounts for the most tensors is taken, unless another does as well.
     """
-    owner = {spelling: name for name, found in wanted.items() for spelling in found}
+    owner = {spelling: name for name, spelled in wanted.items() for spelling in spelled}
     votes: dict[tuple[str, str], set[str]] = defaultdict(set)
     for key in keys:
         for prefix, rest in _splits(key):
@@ -47,9 +47,9 @@ def match_keys(wanted: Mapping[str, Sequence[str]], keys: Collection[str]) -> di
     usual = [pair for pair in (("", ""), ("", "model.")) if pair in best]
     dropped, added = (usual or best)[0] if usual or len(best) == 1 else ("", "")
     matches = {}
-    for name, found in wanted.items():
-        moved = [added + spelling.removeprefix(dropped) for spelling in found]
-        if present := [key for key in [*moved, *found] if key in keys]:
+    for name, spelled in wanted.items():
+        moved = [added + spelling.removeprefix(dropped) for spelling in spelled]
+        if present := [key for key in [*moved, *spelled] if key in keys]:
             matches[name] = present[0]
     return matches
 

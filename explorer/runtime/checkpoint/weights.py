@@ -32,8 +32,8 @@ class Wanted(NamedTuple):
 def wanted_by(graph: Graph) -> dict[str, Wanted]:
     """A graph does not say which buffers are saved, so none has to be."""
     wanted = {
-        name: Wanted(graph.nodes[found.node].shape, torch_dtype(found.dtype), found.aliases)
-        for name, found in graph.parameters.items()
+        name: Wanted(graph.nodes[parameter.node].shape, torch_dtype(parameter.dtype), parameter.aliases)
+        for name, parameter in graph.parameters.items()
     }
     buffers = [node for node in graph.nodes if node.op == "buffer"]
     return wanted | {node.name: Wanted(node.shape, torch_dtype(node.dtype), optional=True) for node in buffers}
@@ -41,12 +41,12 @@ def wanted_by(graph: Graph) -> dict[str, Wanted]:
 
 def matching(option: str, glob: object, wanted: Mapping[str, Wanted]) -> list[str]:
     """The tensors that a glob names, by any of their names."""
-    found = [name for name, want in wanted.items() if any(fnmatchcase(n, str(glob)) for n in (name, *want.aliases))]
-    if not found:
+    names = [name for name, want in wanted.items() if any(fnmatchcase(n, str(glob)) for n in (name, *want.aliases))]
+    if not names:
         raise ExplorerError(
             f"{option} names {glob!r}, which is no parameter or buffer. Nearest: {nearest(glob, wanted)}."
         )
-    return found
+    return names
 
 
 class Weights:
@@ -139,11 +139,11 @@ def _by_name(transforms: Transforms, wanted: Mapping[str, Wanted]) -> dict[str, 
     usage = "transforms maps a name to a list of functions, as in {'*.proj.weight': [torch.t]}"
     if not isinstance(transforms, Mapping):
         raise ExplorerError(f"{usage}, not {transforms!r:.60}.")
-    found: dict[str, list[Transform]] = {}
+    by_name: dict[str, list[Transform]] = {}
     for glob, given in transforms.items():
         functions: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not all(map(callable, functions)):
             raise ExplorerError(f"{usage}; {glob!r} has {given!r:.60}.")
         for name in matching("transforms", glob, wanted):
-            found.setdefault(name, []).extend(functions)
-    return found
+            by_name.setdefault(name, []).extend(functions)
+    return by_name

@@ -70,10 +70,10 @@ def staged_reduce_scatter(comm: Comm, group: Any, output: Tensor, tensor: Tensor
 
 def _allocate(comm: Comm, like: Tensor) -> Tensor:
     buffer = comm.allocate((like.numel(),), dtype=like.dtype, device=like.device)
-    found = (tuple(buffer.shape), buffer.dtype, buffer.device) if isinstance(buffer, Tensor) else type(buffer).__name__
-    if found != (wanted := ((like.numel(),), like.dtype, like.device)) or not buffer.is_contiguous():
+    given = (tuple(buffer.shape), buffer.dtype, buffer.device) if isinstance(buffer, Tensor) else type(buffer).__name__
+    if given != (wanted := ((like.numel(),), like.dtype, like.device)) or not buffer.is_contiguous():
         raise ExplorerError(
-            f"{type(comm).__name__}.allocate was asked for {wanted} and gave {found}. "
+            f"{type(comm).__name__}.allocate was asked for {wanted} and gave {given}. "
             "Return a contiguous tensor of that size, dtype and device."
         )
     return buffer

@@ -24,8 +24,8 @@ class Definition(NamedTuple):
 def check_ops(graph: Graph) -> None:
     """A plan file may call ops that have a rule, and those that this process has captured or registered."""
     for op in sorted({node.op for node in graph.nodes if node.is_op} - KERNELS.keys()):
-        found = ops.torch_op(op)
-        if found is None or found._schema.is_mutable or not (op in ops.TRUSTED or rule_for(op)):
+        operator = ops.torch_op(op)
+        if operator is None or operator._schema.is_mutable or not (op in ops.TRUSTED or rule_for(op)):
             raise ExplorerError(
                 f"the plan calls {op!r:.80}, which is not an op that Explorer knows. If it is yours and you trust the "
                 "plan, import the module that defines it and call explorer.register_op() on it; "
@@ -35,13 +35,13 @@ def check_ops(graph: Graph) -> None:
 
 def definitions(graph: Graph) -> list[Definition]:
     """An op that was defined in a notebook or a script can't be imported by the ranks, so its kernel is sent."""
-    found = []
+    definitions = []
     for op in sorted({node.op for node in graph.nodes if node.is_op and not ops.is_built_in(node.op)}):
         import cloudpickle
 
         custom = torch._library.custom_ops.OPDEFS.get("::".join(op.split(".")[:2]))
         try:
-            found.append(
+            definitions.append(
                 Definition(op, custom._schema, cloudpickle.dumps(custom._init_fn))
                 if custom
                 else Definition(op, "", None)
@@ -50,7 +50,7 @@ def definitions(graph: Graph) -> list[Definition]:
             raise ExplorerError(
                 f"the kernel of {op} can't be sent to the ranks ({error}). Keep such objects out of its globals."
             ) from error
-    return found
+    return definitions
 
 
 def define(definition: Definition) -> None:

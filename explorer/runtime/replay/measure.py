@@ -108,7 +108,7 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
     if one_rank:
         timeline = estimate(plan, statistics.median(times), [list(watcher.spans()) for watcher in watchers])
     else:
-        watcher = sorted(watchers, key=lambda found: found.duration)[(len(watchers) - 1) // 2]
+        watcher = sorted(watchers, key=lambda each: each.duration)[(len(watchers) - 1) // 2]
         spans = sorted((span for _, span in watcher.spans()), key=lambda span: span.start)
         timeline = Timeline(tuple(spans), watcher.duration)
     for held in (stepper.slots, stepper.gradients, stepper.results, stepper.optimizers):  # make room for the check

@@ -68,6 +68,7 @@ class Measured:
 
     @property
     def alone(self) -> bool:
+        """Whether one rank ran with its peers faked."""
         return self.mode == "one_rank"
 
     @property
@@ -100,6 +101,7 @@ class Run(Measured, Reported):
 
     @cached_property
     def predicted(self) -> Timeline:
+        """The plan's step, as a timeline to hold `timeline` against."""
         return simulated_timeline(self.plan, self.plan.simulation, unslowed=self.alone)
 
     @property

@@ -30,12 +30,12 @@ class Busy:
     def of(cls, cases: Iterable[tuple[Sequence[Task | Overhead], Expr]]) -> "Busy":
         tasks: list[tuple[Task, Expr]] = []
         shares: dict[Hashable, list[tuple[Overhead, Expr]]] = defaultdict(list)
-        for found, share in cases:
-            for task in found:
+        for group, share in cases:
+            for task in group:
                 shares[task.key].append((task, share)) if isinstance(task, Overhead) else tasks.append((task, share))
         return cls(
             tuple(weighted((task.time, share) for task, share in tasks if task.link == link) for link in _LINKS),
-            tuple((_largest(found), total(share for _, share in found)) for found in shares.values()),
+            tuple((_largest(group), total(share for _, share in group)) for group in shares.values()),
         )
 
 
@@ -50,9 +50,9 @@ def _times(stream: Counter[Busy], model: LinearModel, unit: float) -> list[Expr]
     for busy in stream:
         for overhead, share in busy.overheads:
             buckets[overhead.key].append((overhead, share))
-    for found in buckets.values():
-        overhead = _largest(found)
-        parts[_LINKS.index(overhead.link)].append((overhead.time / unit, model.any_of(share for _, share in found)))
+    for overheads in buckets.values():
+        overhead = _largest(overheads)
+        parts[_LINKS.index(overhead.link)].append((overhead.time / unit, model.any_of(share for _, share in overheads)))
     return [weighted(part) for part in parts]
 
 

@@ -200,13 +200,13 @@ class Formulation:
 
         def between(wanted: tuple[Layout, ...]) -> Cases:
             a, b = self._group(self.graph.producer[value.id]), self._group(user)
-            found: dict[Pair, list[Expr]] = defaultdict(list)
+            by_pair: dict[Pair, list[Expr]] = defaultdict(list)
             cast = user.op == "gradient" or self.pricer.stored_dtype(value) != value.dtype
             for i, source in enumerate(self._layouts(value)):
                 for j in [i] if a == b else range(len(wanted)):
                     if cast or source != wanted[j]:
-                        found[source, wanted[j]].append(self._choices[a][i] if a == b else self._joint(a, i, b, j))
-            return {pair: total(shares) for pair, shares in found.items()}
+                        by_pair[source, wanted[j]].append(self._choices[a][i] if a == b else self._joint(a, i, b, j))
+            return {pair: total(shares) for pair, shares in by_pair.items()}
 
         def make() -> Cases:
             wanted = tuple(strategy.inputs[index] for strategy in self._strategies(user))
@@ -290,7 +290,9 @@ class Formulation:
             tasks = [
                 self.pricer.node(node, s) if node.is_op else self.pricer.store(node, s.inputs[0]) for s in strategies
             ]
-            return Busy.of(self._by_option(node, tasks, runs)), min(sum(t.time for t in found) for found in tasks)
+            return Busy.of(self._by_option(node, tasks, runs)), min(
+                sum(t.time for t in of_option) for of_option in tasks
+            )
 
         busy, least = self._once(("run", self._representative[node.id], runs), make)
         self.costs.blocking[window][busy] += 1

@@ -165,15 +165,15 @@ class Grouping:
                 is_batch = self._dims.of_factor[node.id][factor] in self._batch
                 factors["batch" if is_batch and is_region else within[node.id][factor]].setdefault(node.id, factor)
         dim_classes = []
-        for found in factors.values():
-            classes = [self._dims.of_factor[node_id][factor] for node_id, factor in found.items()]
-            own = math.gcd(*(self.signatures[node_id].sizes[factor] for node_id, factor in found.items()))
+        for members in factors.values():
+            classes = [self._dims.of_factor[node_id][factor] for node_id, factor in members.items()]
+            own = math.gcd(*(self.signatures[node_id].sizes[factor] for node_id, factor in members.items()))
             # The second way to cut suits neighbours too, such as attention that needs whole heads.
             shared = math.gcd(*(self._dims.pieces[dim_class] for dim_class in classes))
             pieces = tuple(dict.fromkeys(n for n in (own, shared) if n > 1))
             if pieces:
                 pieces = pieces[:1] if leader.op == "parameter" else pieces  # DTensor cuts a weight anywhere
-                dim_classes.append(DimClass(found, pieces, not self._batch.isdisjoint(classes)))
+                dim_classes.append(DimClass(members, pieces, not self._batch.isdisjoint(classes)))
         covered = [
             sum(self.graph.nodes[i].outputs[0].nbytes for i in c.factors if self.graph.nodes[i].outputs)
             for c in dim_classes

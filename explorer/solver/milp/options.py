@@ -133,7 +133,7 @@ def prune(grouping: Grouping, options: list[list[Option]], mesh: Mesh) -> list[l
         rules.append(outer_axes_as_one)
     for rule in rules:
         if sum(len(options[a]) * len(options[b]) for a, b in neighbours if a != b) > _SMALL:
-            options = [narrowed(found, rule) for found in options]
+            options = [narrowed(of_group, rule) for of_group in options]
     return options
 
 
