@@ -105,6 +105,25 @@ def test_every_strategy_gives_the_unsharded_result(name):
             check(node, signature_of(node), inputs, expected, mesh)
 
 
+def with_other_strides(tensor):
+    """The same values with each dim outermost, as a gather leaves it; and with gaps, as a slice or a bucket does."""
+    for dim in range(1, tensor.ndim):
+        yield tensor.movedim(dim, 0).contiguous().movedim(0, dim)
+    if tensor.ndim:
+        yield torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+
+
+@pytest.mark.parametrize("name", [*MODELS, "mixtral"])
+def test_no_kernel_minds_how_its_inputs_lie_in_memory(name):
+    for node, inputs, expected in samples(name):
+        kernel = kernel_for(node, Local.whole(node), CPU)
+        for index, tensor in enumerate(inputs):
+            for other in with_other_strides(tensor):
+                results = kernel([*inputs[:index], other, *inputs[index + 1 :]])
+                why = f"{node.op} is wrong where input {index} has the strides {other.stride()}"
+                torch.testing.assert_close(list(results), list(expected), rtol=1e-4, atol=1e-4, equal_nan=True, msg=why)
+
+
 def test_every_rule_has_a_sample():
     used = {rule_for(node.op) for name in [*MODELS, "mixtral"] for node, _, _ in samples(name)}
     assert {rule for op, rule in RULES.items() if op.startswith(("aten.", "explorer."))} <= used

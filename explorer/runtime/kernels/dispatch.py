@@ -16,6 +16,11 @@ from explorer.sharding.layout import Box, shape_of
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 # Arguments that spell out the output's shape, which here must be the local one.
 _SHAPE_ARGS = ("shape", "size", "input_sizes", "input_size")
+# ATen's kernels that take an input for contiguous, as it is on one device. A redistribution may leave it otherwise.
+_IGNORE_STRIDES = frozenset(
+    """native_group_norm native_group_norm_backward native_layer_norm_backward weight_norm_interface
+    weight_norm_interface_backward adaptive_max_pool3d_backward""".split()
+)
 
 
 class Local(NamedTuple):
@@ -89,8 +94,10 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
     varying = {name: arg for name, arg in args.items() if _has_operand(arg)}
     function = partial(function, **{name: bind(arg, (), device) for name, arg in args.items() if name not in varying})
 
+    ignores_strides = ops.short_name(node.op) in _IGNORE_STRIDES
+
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-        if "HxW" in args:  # these kernels read raw memory
+        if ignores_strides:
             tensors = [tensor.contiguous() for tensor in tensors]
         results = function(**{name: bind(arg, tensors, device) for name, arg in varying.items()})
         # A device may keep a statistic in another precision than the trace did.
