@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := --gpu H100-SXM-80GB --report report.html --plan plan.json
 
-.PHONY: setup demo test test-gpu sweep lab architectures
+.PHONY: setup demo test test-gpu sweep lab architectures test-lowest
 
 setup: $(VENV)/.installed
 
@@ -42,3 +42,26 @@ architectures: setup
 
 lab: setup
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb
+
+# The main job, with every dependency at exactly its floor. peft 1 needs a newer transformers than the floor.
+LOWEST := .venv-lowest
+test-lowest:
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m tests.floors > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/python -m pip install --quiet --requirement $(LOWEST)/floors.txt --editable . pytest playwright "peft<1"
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest \
+		tests/test_architectures.py::test_solved_plans_match_one_device \
+		tests/test_architectures.py::test_the_task_gets_its_head_and_inputs \
+		tests/test_browser.py::test_a_plans_report_shows_its_figures_and_a_click_selects_in_every_view \
+		tests/test_capture.py \
+		tests/test_checkpoints.py \
+		tests/test_cli.py::test_plan_then_replay \
+		tests/test_lora.py \
+		tests/test_notebooks.py::test_quickstart \
+		tests/test_plan_files.py::test_a_plan_round_trips \
+		tests/test_progress.py \
+		tests/test_sweeps.py \
+		tests/test_torch_source.py::test_the_source_matches_one_device_and_its_plan \
+		tests/test_training.py::test_training_on_four_ranks \
+		tests/test_views.py \
+		tests/test_widget.py
