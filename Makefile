@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := --gpu H100-SXM-80GB --report report.html --plan plan.json
 
-.PHONY: setup demo test test-gpu sweep lab architectures test-lowest
+.PHONY: setup demo lint check test test-gpu sweep lab architectures test-lowest
 
 setup: $(VENV)/.installed
 
@@ -21,11 +21,16 @@ demo: setup
 		$(BIN)/python -m explorer plan llama3-8b $(DEMO) --mesh dp=8,tp=8 \
 			--batch-size 128 --seq-len 8192 --compute-dtype bf16; }
 
-test: setup
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not sweep"
+
+test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # Uses the machine's own Python, which has the CUDA build of torch.
@@ -60,6 +65,7 @@ test-lowest:
 		tests/test_notebooks.py::test_quickstart \
 		tests/test_plan_files.py::test_a_plan_round_trips \
 		tests/test_progress.py \
+		tests/test_stored_files.py \
 		tests/test_sweeps.py \
 		tests/test_torch_source.py::test_the_source_matches_one_device_and_its_plan \
 		tests/test_training.py::test_training_on_four_ranks \

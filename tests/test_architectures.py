@@ -12,6 +12,8 @@ from explorer.sharding.signature import rule_for
 from tests.architectures import CORE, MORE, sharded_plan, small_call, small_config
 from tests.helpers import assert_matches, h100s, needs, one_device, replay_all
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["llama", "gpt2", "bert", "resnet"]
 
 

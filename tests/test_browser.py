@@ -12,6 +12,8 @@ from tests.browser import BARS, PATIENCE, chromium, click_on, jupyterlab, part, 
 from tests.helpers import h100s, mlp_graph
 from tests.view_models import NASTY, nasty_plan, transformer
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=PATIENCE)
 
 

@@ -70,6 +70,7 @@ def every_strategy(graph, mesh):
         (1024, (4096, 2048), (2, 2), False, 1),
     ],
 )
+@pytest.mark.slow
 def test_the_optimum_over_all_strategies(batch, widths, mesh, training, grad_accum):
     graph, cluster = mlp_graph(batch, *widths, training=training), h100s(*mesh)
     every = BruteForce(graph, cluster, grad_accum, every_strategy(graph, mesh))

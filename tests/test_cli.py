@@ -7,6 +7,8 @@ import explorer
 from explorer.cli import main
 from tests.architectures import small_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):

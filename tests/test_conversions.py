@@ -14,6 +14,8 @@ from explorer.runtime.launch.spawn import on_ranks
 from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout, shape_of
 
+pytestmark = pytest.mark.slow
+
 
 def all_layouts(shape, mesh, units):
     """Each axis replicated, partial or on any dim, in every order and with every unit."""

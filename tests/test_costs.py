@@ -29,6 +29,7 @@ def test_the_error_on_published_matmuls_does_not_grow():
     assert median < 0.057 and high < 0.17
 
 
+@pytest.mark.slow
 def test_the_error_on_published_collectives_does_not_grow():
     rows = published.table("collectives")
     median, high = errors(published.collective_times(rows), rows.time_us)

@@ -8,6 +8,8 @@ from explorer.hardware.work import FLOP_COUNTS
 from explorer.sharding.signature import RULES
 from tests.helpers import Step, assert_matches, h100s, one_device
 
+pytestmark = pytest.mark.slow
+
 OP = "explorer_tests.project.default"
 
 

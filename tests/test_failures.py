@@ -16,6 +16,8 @@ import explorer
 from explorer.runtime.launch.spawn import on_ranks
 from explorer.runtime.launch.watchdog import beat
 
+pytestmark = pytest.mark.slow
+
 sweep = pytest.mark.sweep
 FAULTS = {
     "raises": lambda: 1 / 0,

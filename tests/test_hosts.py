@@ -19,6 +19,8 @@ import explorer
 from tests.helpers import h100s, mlp_graph, needs
 from tests.test_failures import survivors
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = ("10.0.0.1", "10.0.0.2")  # on a link that joins the two namespaces, and nothing else
 
 

@@ -19,6 +19,8 @@ from tests.architectures import CORE, small_call
 from tests.helpers import Step, h100s, needs
 from tests.training import assert_close, assert_same_state, assert_same_step, call, check_on, llama, tokens
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = h100s(2, 2)
 X = torch.linspace(-1, 1, 56).view(8, 7)
 

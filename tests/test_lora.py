@@ -27,6 +27,8 @@ from tests.training import (
     whole,
 )
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = h100s(2, 2)
 ADAPTERS = {
     "plain": {"target_modules": ["q_proj", "v_proj", "down_proj"]},

@@ -14,6 +14,8 @@ from explorer.sharding.signature import RULES, Signature
 from tests.helpers import Step, assert_matches, error_against, h100s, one_device, random_plan, replay_all, tight_plan
 from tests.models import MODELS, call, score
 
+pytestmark = pytest.mark.slow
+
 SOLVED = ["seven_rows", "batch_of_one", "ignored_labels", "shared_table", "adapter", "packed_attention", "batch_norms"]
 
 

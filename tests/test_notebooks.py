@@ -11,6 +11,8 @@ import explorer
 from tests.browser import ROOT
 from tests.helpers import needs
 
+pytestmark = pytest.mark.slow
+
 TUTORIALS = {"quickstart", "own_model", "overlap", "replay_and_train"}
 
 

@@ -42,6 +42,11 @@ NODES = tuple(
 )
 
 
+def reduction(node, source, target, tasks, **fields):
+    usual = {"wire_dtype": "", "dtype": "", "stream": BLOCKING, "overwrites": False, "scratch": 0}
+    return Convert(node=node, source=source, target=target, steps=REDUCE, tasks=tuple(tasks), **usual | fields)
+
+
 def random_draft(rng):
     """Ops, views, gathers, reductions, collectives that feed each other, and collectives that write in place."""
     buffers = [Buffer(0, LAYOUT, rng.randint(1, 50), "weights") for _ in range(4)]
@@ -56,7 +61,7 @@ def random_draft(rng):
         tasks = [Task("all_reduce", rng.uniform(0.1, 4), rng.choice(["node", "network"]), (0,))]
         tasks = [Task("copy", 0.1)] * rng.randint(0, 1) + tasks + [Task("copy", 0.1)] * rng.randint(0, 1)
         scratch = -buffers[target].nbytes if in_place else rng.choice([0, 30])
-        items.append(Convert(node, source, target, REDUCE, "", "", BLOCKING, in_place, scratch, tuple(tasks)))
+        items.append(reduction(node, source, target, tasks, overwrites=in_place, scratch=scratch))
         if in_place:
             readable[:] = [b for b in readable if owner.get(b, b) != owner.get(source, source)]
         return target
@@ -170,7 +175,7 @@ def test_a_gradient_that_waits_for_its_bucket_is_not_overwritten():
 def timed(*items):
     """The simulated time of compute, and of background collectives that all start first."""
     buffers = (Buffer(0, LAYOUT, 1, "buffers"),) * (len(items) + 1)
-    started = [Convert(0, 0, i, REDUCE, "", "", i, False, 0, (task,)) for i, task in enumerate(items, 1) if task.link]
+    started = [reduction(0, 0, i, [task], stream=i) for i, task in enumerate(items, 1) if task.link]
     computed = [Compute(0, (), (), (), False, (task,)) for task in items if not task.link]
     forward = (*started, *computed, *(Wait(convert.target) for convert in started))
     return simulate(Program((0, 2), buffers, {0: 0}, 0, 0, 0.1, forward, (), ()), 1)

@@ -55,6 +55,7 @@ def test_the_first_stored_plan_opens_and_replays():
     assert run.max_error < 1e-4 and 4 < run.loss < 6
 
 
+@pytest.mark.slow
 def test_loading_and_replaying_need_only_torch(tmp_path):
     for name in ("cvxpy", "plotly", "pandas", "transformers", "scipy", "jinja2", "ipywidgets", "cloudpickle", "numpy"):
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name={name!r})")
@@ -122,6 +123,7 @@ def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
 
 
 @pytest.mark.parametrize(("stored", "rounds"), [(None, 600), ("plan-v1-calibrated.json", 200)])
+@pytest.mark.slow
 def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan, stored, rounds):
     plan = explorer.load(DATA / stored) if stored else plan
     rng, original = random.Random(0), json.loads((DATA / stored).read_text() if stored else file.dumps(plan))

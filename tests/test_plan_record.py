@@ -92,6 +92,7 @@ def refuses_a_rewrite_that_it_lacks():
         model(**model.shard_batch(**batch_of(0))[1])
 
 
+@pytest.mark.slow
 def test_a_rewrite_that_is_added_later_leaves_a_stored_plan_training():
     stored = partial(trains_as_one_device, "plan-v1-searched")
     check_on(4, partial(with_a_later_rewrite, stored), refuses_a_rewrite_that_it_lacks)

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("tests/data/*/README.md"))]
 
 
+@pytest.mark.slow
 def test_the_first_example_runs_as_pasted(tmp_path, monkeypatch):
     try:
         transformers.utils.cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")

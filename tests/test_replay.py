@@ -17,6 +17,8 @@ from explorer.runtime.replay.stepper import Stepper
 from tests.architectures import small_call
 from tests.helpers import Step, assert_matches, h100s, mlp_graph, one_device, random_plan, replay_all, tight_plan
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("recipe", [None, "fsdp+tp"])
 def test_a_small_llama_matches_one_device(recipe):

@@ -28,6 +28,8 @@ from tests.helpers import Step, assert_matches, h100s, mlp, mlp_graph, one_devic
 from tests.models import MODELS, call
 from tests.test_traces import GEMM, kernel, step
 
+pytestmark = pytest.mark.slow
+
 DATA = Path(__file__).parent / "data"
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 

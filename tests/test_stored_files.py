@@ -60,10 +60,12 @@ def trains_as_one_device(stem):
         assert_same_step(model, reference, partial(loss_of, batch=batch))
 
 
+@pytest.mark.slow
 def test_the_stored_plans_train():
     check_on(4, *(partial(trains_as_one_device, stem) for stem in PLANS))
 
 
+@pytest.mark.slow
 def test_source_from_the_stored_recipes_matches_one_device(tmp_path):
     cases = {}
     for stem, path in PLANS.items():

@@ -65,6 +65,7 @@ def check(cases, folder):
         assert planned == seen, name
 
 
+@pytest.mark.slow
 def test_the_source_matches_one_device_and_its_plan(tmp_path):
     cases = {
         "llama": case("llama", recipe="fsdp+tp", recompute="full"),

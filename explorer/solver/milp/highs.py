@@ -123,7 +123,7 @@ class Highs:
     ) -> tuple[highspy.HighsLp, np.ndarray]:
         """The problem over the variables in the two masks, and which variable each of its columns is."""
         parts = [
-            (mask, cp.Variable(int(mask.sum()), integer=mask is integer, bounds=[self.lower[mask], self.upper[mask]]))
+            (mask, cp.Variable(int(mask.sum()), integer=mask is integer))
             for mask in (integer, continuous)
             if mask.any()
         ]
@@ -133,16 +133,18 @@ class Highs:
 
         limits = sparse.vstack([self.inequalities, rows], format="csr")
         problem = cp.Problem(cp.Minimize(times(costs[None])), [times(self.equalities) == 0, times(limits) <= 0])
-        data = problem.get_problem_data(cp.HIGHS)[0]
+        # Before 1.9 cvxpy would otherwise state an LP as a QP, and before 1.8 it would make a row of each bound.
+        data = problem.get_problem_data(cp.HIGHS, solver_opts={"use_quad_obj": False})[0]
         parts.sort(key=lambda part: data["param_prob"].var_id_to_col[part[1].id])
-        return _highs_lp(data), np.concatenate([np.flatnonzero(mask) for mask, _ in parts])
+        columns = np.concatenate([np.flatnonzero(mask) for mask, _ in parts])
+        return _highs_lp(data, self.lower[columns], self.upper[columns]), columns
 
 
-def _highs_lp(data: dict[str, Any]) -> highspy.HighsLp:
+def _highs_lp(data: dict[str, Any], lower: np.ndarray, upper: np.ndarray) -> highspy.HighsLp:
     """From cvxpy's standard form: `A x = b` in the first rows, and `A x <= b` in the rest."""
     lp, matrix = highspy.HighsLp(), data["A"].tocsc()
     lp.num_row_, lp.num_col_ = matrix.shape
-    lp.col_cost_, lp.col_lower_, lp.col_upper_ = data["c"], data["lower_bounds"], data["upper_bounds"]
+    lp.col_cost_, lp.col_lower_, lp.col_upper_ = data["c"], lower, upper
     lp.row_lower_, lp.row_upper_ = np.where(np.arange(lp.num_row_) < data["dims"].zero, data["b"], -np.inf), data["b"]
     lp.a_matrix_.format_ = highspy.MatrixFormat.kColwise
     lp.a_matrix_.start_, lp.a_matrix_.index_, lp.a_matrix_.value_ = matrix.indptr, matrix.indices, matrix.data
