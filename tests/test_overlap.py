@@ -248,6 +248,7 @@ def _allocations(plans, device):
     return found
 
 
+@pytest.mark.slow
 def test_no_clone_before_an_all_reduce_and_no_copy_after_a_gather():
     forward, step = mlp_graph(10, 48, 22, training=False), mlp_graph(2**14, 48, 22)
     batch = {"args.0": {"dp": "S(0)"}, "net.0:matmul": {"dp": "S(0)"}}

@@ -98,6 +98,7 @@ def check(node, signature, inputs, expected, mesh):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "mixtral"])
+@pytest.mark.slow
 def test_every_strategy_gives_the_unsharded_result(name):
     for node, inputs, expected in samples(name):
         assert rule_for(node.op), f"{node.op} has no rule"

@@ -242,6 +242,7 @@ def test_pins_hold(graph):
     assert free.step_time < plan.step_time
 
 
+@pytest.mark.slow
 def test_an_infeasible_budget_names_the_smallest_that_solves(graph):
     with pytest.raises(
         explorer.InfeasibleError, match=r"(?s)no plan fits in 10.0 MiB.*weights .*optimizer .*activations"
