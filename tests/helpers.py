@@ -68,7 +68,7 @@ def tight_plan(graph, cluster, slack=1.05, **options):
 
 def milp_only(graph, cluster, **options):
     """The search's own best candidate. `solve` would return a recipe in its place, if that were faster."""
-    from explorer.solver.arguments import checked  # the GPU tests import this module where there is no solver
+    from explorer.solver.arguments import checked  # every pool of ranks imports this module, and needs no cvxpy
     from explorer.solver.solve import check_names, search_for
 
     settings, request = checked(graph, cluster, **check_names(options))

@@ -30,7 +30,7 @@ def named_recipes(graph: Graph, cluster: Cluster) -> list[tuple[str, str]]:
 
 
 def best_with_recipes(searched: Candidate, search: Search, request: Request, deadline: float) -> Candidate:
-    """The fastest of `found` and the recipes that fit, or else the smallest."""
+    """The fastest of `searched` and the recipes that fit, or else the smallest."""
     graph, cluster, settings = search.pricer.graph, search.pricer.cluster, search.pricer.settings
     budget, best = request.memory_budget, searched
     policies: dict[str, list[str]] = {}
