@@ -48,7 +48,8 @@ architectures: setup
 lab: setup
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb
 
-# The main job, with every dependency at exactly its floor. peft 1 needs a newer transformers than the floor.
+# The main job, with every dependency at exactly its floor. peft 1 needs a newer transformers than the floor,
+# and two of the stored plans hold the ops of a newer one, so they rightly refuse to train the floor's models.
 LOWEST := .venv-lowest
 test-lowest:
 	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
@@ -65,7 +66,7 @@ test-lowest:
 		tests/test_notebooks.py::test_quickstart \
 		tests/test_plan_files.py::test_a_plan_round_trips \
 		tests/test_progress.py \
-		tests/test_stored_files.py \
+		tests/test_stored_files.py --deselect tests/test_stored_files.py::test_the_stored_plans_train \
 		tests/test_sweeps.py \
 		tests/test_torch_source.py::test_the_source_matches_one_device_and_its_plan \
 		tests/test_training.py::test_training_on_four_ranks \

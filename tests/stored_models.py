@@ -1,4 +1,7 @@
-"""The models whose plans are in tests/data. The files are never written again, so these must not change."""
+"""The models whose plans are in tests/data. The files are never written again, so these must not change.
+
+The plans hold the ops of transformers 5.27.1. If a later one traces otherwise, pin it in the `dev` extra.
+"""
 
 import torch
 import torch.nn.functional as F

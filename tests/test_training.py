@@ -26,6 +26,7 @@ from explorer.runtime.launch.spawn import loopback_only
 from explorer.sharding.layout import Layout
 from explorer.sharding.storable import storable
 from explorer.training.dtensors import placements_of
+from explorer.training.plan_checks import check_forward
 from tests.helpers import h100s, random_plan, tight_plan
 from tests.training import (
     assert_close,
@@ -232,6 +233,21 @@ def errors_reach_every_rank(plan, for_two):
             attempt()
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     assert_same_step(model, WithLoss(), lambda m: call(m, x, y))  # and nothing was lost
+
+
+class Numbered(nn.Linear):
+    def __init__(self, *bounds):
+        super().__init__(4, 4)
+        self.bounds = bounds
+
+    def forward(self, x):
+        return (super().forward(x) * torch.arange(*self.bounds)).sum()
+
+
+def test_a_forward_that_runs_another_overload_is_told_which():
+    traced, planned = (explorer.capture(Numbered(*bounds), (torch.ones(2, 4),)) for bounds in ((4,), (0, 4)))
+    with pytest.raises(ExplorerError, match=r"(?s)runs aten.arange.default.*the plan aten.arange.start.*same version"):
+        check_forward(traced, planned)
 
 
 def optimizers_and_a_gradient_scaler(plan):

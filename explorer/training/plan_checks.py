@@ -16,7 +16,8 @@ _MOST_NAMED = 6
 def different_model(differences: list[str]) -> ExplorerError:
     more = [f"and {len(differences) - _MOST_NAMED} more"] * (len(differences) > _MOST_NAMED)
     lines = ["the model differs from the one that the plan was made for:", *differences[:_MOST_NAMED], *more]
-    return ExplorerError("\n  ".join([*lines, "Build the model as it was captured, or capture it and solve again."]))
+    fix = "Build the model as it was captured, with the same version of its code, or capture it and solve again."
+    return ExplorerError("\n  ".join([*lines, fix]))
 
 
 def check_state(model: nn.Module, graph: Graph) -> None:
@@ -95,7 +96,8 @@ def check_forward(traced: Graph, planned: Graph) -> None:
 
     def told(node: Node, other: Node) -> str:
         args = [f"{k}={v!r}" for k, v in node.args.items() if node.op == other.op and v != other.args.get(k)]
-        return f"{node.name}({', '.join([*(str(list(value.shape)) for value in node.inputs), *args])})"
+        name = node.op if node.name == other.name and node.op != other.op else node.name  # two overloads of one op
+        return f"{name}({', '.join([*(str(list(value.shape)) for value in node.inputs), *args])})"
 
     for mine, planned_node in zip(ours, theirs, strict=False):
         if _form(mine) != _form(planned_node):
