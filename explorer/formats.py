@@ -42,15 +42,15 @@ class Format:
     def reading(self, document: Document, path: str | PathLike[str]) -> Iterator[Document]:
         """Yields the document in the current version. What goes wrong in reading it is reported as damage."""
         version = document.get("version")
-        if type(version) is int and version > self.version:
+        if isinstance(version, int | float) and version > self.version:
             raise ExplorerError(
                 f"{path} has format version {version}, newer than the {self.version} that this Explorer reads. "
                 "Upgrade Explorer."
             )
         try:
-            if type(version) is not int or version < 1:
+            if version is None or version not in range(1, self.version + 1):
                 raise ValueError("it has no format version")
-            for migrate in self.migrations[version - 1 :]:
+            for migrate in self.migrations[int(version) - 1 :]:
                 document = migrate(document)
             yield document
         except _DAMAGE as error:

@@ -96,6 +96,12 @@ def test_a_stored_calibration_gives_its_measured_times(path):
     assert cluster.gpu.memory == stored["memory"]
 
 
+def test_a_calibration_whose_whole_numbers_have_a_point_reads_the_same(tmp_path):
+    stored = DATA / "calibration-v1.json"
+    (tmp_path / stored.name).write_text(json.dumps(json.loads(stored.read_text("utf-8"), parse_int=float)))
+    assert explorer.Cluster(tmp_path / stored.name, {"dp": 2}) == explorer.Cluster(stored, {"dp": 2})
+
+
 def test_each_version_of_each_format_has_a_file():
     stored = {(d["format"], d["version"]) for d in map(read, [*PLANS.values(), *RUNS, *CALIBRATIONS])}
     formats = plan_file.FORMAT, run_file.FORMAT, calibration_file.FORMAT
