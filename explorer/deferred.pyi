@@ -7,6 +7,7 @@ from explorer.plan.summary.headline import headline_text as headline_text
 from explorer.plan.summary.tables import collective_table as collective_table
 from explorer.plan.summary.tables import memory_table as memory_table
 from explorer.plan.summary.tables import node_table as node_table
+from explorer.plan.summary.tables import sweep_table as sweep_table
 from explorer.runtime.replay.run_file import save_run as save_run
 from explorer.solver.baselines import baselines_of as baselines_of
 from explorer.solver.baselines import with_tf32_flipped as with_tf32_flipped

@@ -66,13 +66,18 @@ def tight_plan(graph, cluster, slack=1.05, **options):
     return explorer.solve(graph, cluster, memory_budget=slack * least_memory(graph, cluster, **options), **options)
 
 
-def milp_only(graph, cluster, **options):
-    """The search's own best candidate. `solve` would return a recipe in its place, if that were faster."""
+def search_and_budget(graph, cluster, **options):
     from explorer.solver.arguments import checked  # every pool of ranks imports this module, and needs no cvxpy
     from explorer.solver.solve import check_names, search_for
 
     settings, request = checked(graph, cluster, **check_names(options))
-    return search_for(graph, cluster, settings, request).fastest(request.memory_budget, math.inf)
+    return search_for(graph, cluster, settings, request), request.memory_budget
+
+
+def milp_only(graph, cluster, **options):
+    """The search's own best candidate. `solve` would return a recipe in its place, if that were faster."""
+    search, budget = search_and_budget(graph, cluster, **options)
+    return search.fastest(budget, math.inf)
 
 
 def needs(available, what):

@@ -19,9 +19,7 @@ from explorer.program.track import Track
 from explorer.program.windows import windows_of
 from explorer.sharding.signature import signature_of
 from explorer.sharding.strategy import Split, Strategy, all_strategies, strategy_for
-from explorer.solver.arguments import checked
-from explorer.solver.solve import check_names, search_for
-from tests.helpers import Step, h100s, milp_only, mlp_graph
+from tests.helpers import Step, h100s, milp_only, mlp_graph, search_and_budget
 
 
 class BruteForce:
@@ -138,8 +136,7 @@ def test_the_milp_itself_counts_the_time_and_memory_of_accumulation(grad_accum):
     """The search repairs a wrong estimate by simulating, which would hide it from the tests above."""
     graph, cluster = mlp_graph(4096, *[2048] * 4), h100s(1)
     every = BruteForce(graph, cluster, grad_accum, [data_parallel(graph, (1,), False)])
-    options = check_names({"grad_accum": grad_accum, "recompute": "none"})
-    milp = search_for(graph, cluster, *checked(graph, cluster, **options)).milp
+    milp = search_and_budget(graph, cluster, grad_accum=grad_accum, recompute="none")[0].milp
     solution = milp.unlimited(math.inf)
     assert solution.objective == pytest.approx(every.fastest(math.inf), rel=1e-3)
     assert milp.peak(solution, prefetch=False) == pytest.approx(every.most_memory, rel=1e-3)

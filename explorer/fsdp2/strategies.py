@@ -161,7 +161,7 @@ def _tensor_choices(tp: TensorParallel) -> list[Choice]:
     missing: dict[int, int] = {}  # for a sum of column layers' input gradients: how many more it waits for
     partial: set[int] = set()  # gradients of the weights of norms
     on_sequence: set[int] = set()  # gradients that a rank has a part of
-    of_weights: dict[int, int] = {}  # for the gradient of a split weight, the dim_class that is split
+    of_weights: dict[int, int] = {}  # for the gradient of a split weight, the class of dims that is split
     for node in tp.model.graph.nodes:
         signature = dims.signatures[node.id]
         choice: Choice = tp.split_of(node) if node.is_op else None

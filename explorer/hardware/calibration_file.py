@@ -10,6 +10,7 @@ from explorer.errors import ExplorerError
 from explorer.files import write_atomically
 from explorer.formats import Format
 from explorer.hardware.gpu import precision
+from explorer.hardware.network import COLLECTIVES
 from explorer.hardware.text import read_text
 from explorer.schema import FLAG, TEXT, Schema, choice, nullable, number, record, sequence
 from explorer.units import format_bytes, format_time
@@ -98,7 +99,7 @@ _KERNEL = record(
 _COLLECTIVE = record(
     CollectiveTime,
     ignore_unknown=True,
-    kind=choice("all_gather", "reduce_scatter", "all_reduce", "all_to_all"),
+    kind=choice(*COLLECTIVES),
     ranks=_whole(2, 2**20),
     nodes=_whole(1, 2**20),
     nbytes=_whole(1),

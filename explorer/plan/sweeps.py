@@ -45,9 +45,7 @@ class Sweep(Sequence[Plan]):
 
     def table(self) -> "pd.DataFrame":
         """A row of predictions for each plan."""
-        from explorer.plan.summary.tables import sweep_table
-
-        return sweep_table(self.plans)
+        return deferred.sweep_table(self.plans)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""

@@ -111,10 +111,8 @@ class Explorer(widgets.VBox):
         self._change(pins=normalize_pins(pins, self._cluster))
 
     def _change(self, **change: Any) -> None:
-        if change.keys() & {
-            "compared_recipe",
-            "all_meshes",
-        }:  # they change what the plan is compared with, and not the plan
+        # These change what the plan is compared with, and not the plan.
+        if change.keys() & {"compared_recipe", "all_meshes"}:
             vars(self._comparisons).update(change)
             self._comparisons.refresh()
             return

@@ -31,7 +31,7 @@ class TensorParallel:
     Every "column" must be one whose region has no obstacle.
 
     Attributes:
-        local: The pieces of each dim_class that stays split between layers.
+        local: The pieces of each class of dims that stays split between layers.
         norms: The modules that apply their weights to a rank's heads, each with the dim of those.
         scopes: The modules inside which the sequence is split, each with the slot in which it arrives.
         on_sequence: The nodes, and `sequence_values` the values, of which a rank has a part of the sequence.

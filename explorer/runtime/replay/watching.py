@@ -37,9 +37,8 @@ class StepWatcher:
     def __init__(self, executor: Executor, clock: Clock) -> None:
         self.executor, self.clock = executor, clock
         self._marks: list[_Mark] = []
-        self._calls: dict[int, list[_CollectiveCall]] = defaultdict(
-            list
-        )  # of the instruction that each stream is running
+        # Of the instruction that each stream is running.
+        self._calls: dict[int, list[_CollectiveCall]] = defaultdict(list)
 
     def __enter__(self) -> "StepWatcher":
         self.executor.watcher = self

@@ -244,8 +244,7 @@ class Formulation:
                 return redistribution(self.model, uses, price, in_bucket, forward, repeats)
 
             key = (self._place(value), tuple(edges), tuple(runs for _, runs in uses), forward, repeats)
-            copies = self._once(("redistribution", key), make)
-            self._redistributions[value.id, window] = copies
+            self._redistributions[value.id, window] = self._once(("redistribution", key), make)
         return self._redistributions[value.id, window]
 
     def _price(self, value: Value, pair: Pair) -> Conversion:
