@@ -16,7 +16,7 @@ from explorer.runtime.checkpoint.formats import ADAPTER, SINGLE
 from explorer.training import adapters
 from explorer.training.initializers import is_transformers
 from explorer.training.module_copy import copy_modules, like, state_of
-from explorer.training.parallelize import Parallelized, one_device
+from explorer.training.parallelized import Parallelized, one_device
 
 
 class ExportedTensor(NamedTuple):

@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError
 from explorer.files import as_path
 from explorer.runtime.checkpoint.formats import INDEX, SINGLE
 from explorer.training.contents import Contents, ExportedTensor, trained_part, whole_model
-from explorer.training.parallelize import Parallelized
+from explorer.training.parallelized import Parallelized
 from explorer.training.ranks import Ranks
 from explorer.training.writing import StagedFiles, header
 from explorer.units import parse_bytes
