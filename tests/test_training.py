@@ -37,6 +37,7 @@ from tests.training import (
     check_on,
     from_file,
     llama,
+    programs_of,
     tokens,
     whole,
 )
@@ -76,7 +77,7 @@ def follows_one_device(plan, steps):
     assert all(isinstance(p, DTensor) for p in model.parameters())
     assert_same_state(model, reference)
     assert_close(train(model, steps), train(reference, steps), 3e-4)
-    ((step, *_),) = model._explorer.compiled.values()
+    (step,) = programs_of(model)
     assert step.plan.program is plan.program  # what was predicted is what runs
 
 
@@ -86,7 +87,7 @@ def other_shapes_and_modes(plan, shapes):
     places = [p.to_local().data_ptr() for p in model.parameters()]
     for batch, length in [*shapes, shapes[0]]:
         assert_same_step(model, reference, lambda m: call(m, **tokens(1, batch, length, padded=True)).loss)  # noqa: B023
-    assert model._explorer.traces.total() == len(shapes)
+    assert model._explorer.traces.counts.total() == len(shapes)
     batch = tokens(2, 5, 8)
     with torch.no_grad():
         output = call(model.eval(), **batch)
@@ -378,7 +379,7 @@ def in_mixed_precision(plan):
     model = explorer.parallelize(reference, plan)
     for batch in (tokens(0), tokens(1, 3, 5)):
         assert_same_step(model, reference, lambda m: call(m, **batch).loss, 5e-2)  # noqa: B023
-    for step, *_ in model._explorer.compiled.values():
+    for step in programs_of(model):
         assert {node.dtype for node in step.sources.values() if node.op == "parameter"} == {"bfloat16"}
 
 

@@ -65,6 +65,10 @@ def call(model, /, *args, **kwargs):
     return model(*args, **kwargs)
 
 
+def programs_of(model):
+    return [call.step for *_, call in model._explorer.traces.calls.values()]
+
+
 def assert_close(ours, theirs, tolerance=TOLERANCE):
     torch.testing.assert_close(whole(ours).detach(), theirs.detach(), rtol=tolerance, atol=tolerance / 10)
 

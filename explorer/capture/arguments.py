@@ -50,7 +50,7 @@ def map_leaves(visit: Callable[[str, Any], Any], name: str, tree: Any) -> Any:
 
 def _fields(item: Any) -> list[str]:
     """The attributes of a dataclass, or of any other record that holds a tensor."""
-    if isinstance(item, torch.Tensor | ModuleType) or callable(item) or _is_cache(item):
+    if isinstance(item, torch.Tensor | ModuleType) or callable(item) or is_cache(item):
         return []
     if dataclasses.is_dataclass(item):
         return [field.name for field in dataclasses.fields(item)]
@@ -58,7 +58,7 @@ def _fields(item: Any) -> list[str]:
     return list(attributes) if any(isinstance(value, torch.Tensor) for value in attributes.values()) else []
 
 
-def _is_cache(item: Any) -> bool:
+def is_cache(item: Any) -> bool:
     return any(kind.__name__ == "Cache" for kind in type(item).__mro__)
 
 
@@ -78,7 +78,7 @@ def results_without(dropped: Collection[str], output: Any) -> Any:
     """`output` with None for its caches and for the dropped tensors, and the other tensors on the meta device."""
 
     def visit(name: str, leaf: Any) -> Any:
-        if name in dropped or _is_cache(leaf) or _CACHES.intersection(name.split(".")):
+        if name in dropped or is_cache(leaf) or _CACHES.intersection(name.split(".")):
             return None
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, torch.Tensor) else leaf
 
@@ -113,6 +113,11 @@ def call_text(arguments: Mapping[str, Any]) -> dict[str, str]:
 
     map_leaves(visit, "", dict(arguments))
     return texts
+
+
+def callables_in(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The functions among the arguments, whose text does not tell them apart."""
+    return tuple(leaf for leaf in tree_leaves(dict(arguments)) if callable(leaf))
 
 
 def mode_of(model: nn.Module) -> str:

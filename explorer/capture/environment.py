@@ -12,11 +12,15 @@ import torch
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.capture.known import evaluate
 from explorer.capture.recorder import Recorder
+from explorer.errors import ExplorerError
 
 _ONE_AT_A_TIME = threading.RLock()
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+_SET_DATA, _DETACHING = _DATA.__set__, (_DATA.__get__, torch.Tensor.detach, torch.detach)
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def tracing(recorder: Recorder, fused: Mapping[str, Callable[..., Any]]) -> Iter
         stack.enter_context(torch.autograd._force_original_view_tracking(True))
         stack.enter_context(recorder.fake_mode)
         stack.enter_context(recorder)
-        yield stack.enter_context(_StandIns()).by_id
+        yield stack.enter_context(_StandIns(recorder)).by_id
 
 
 def _keep_fused_ops_whole(stack: ExitStack, recorder: Recorder, fused: Mapping[str, Callable[..., Any]]) -> None:
@@ -110,20 +114,44 @@ def _trust_plain_positions(stack: ExitStack, recorder: Recorder) -> None:
 class _StandIns(TorchFunctionMode):
     """Swaps in the fake of a weight that was reached through a list or a closure, and keeps everything on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
+        self.recorder = recorder
         self.by_id: dict[int, torch.Tensor] = {}
+        self._buffers: set[int] = set()
 
     def _swap(self, arg: Any) -> Any:
         if type(arg) in (list, tuple):
             return type(arg)(map(self._swap, arg))
         if isinstance(arg, torch.device) or (isinstance(arg, str) and arg.partition(":")[0] == "cuda"):
             return torch.device("cpu")
+        if id(arg) not in self.by_id and isinstance(arg, torch.Tensor) and hasattr(type(arg), "full_tensor"):
+            with _disable_current_modes():  # a sharded tensor that an earlier step left in an attribute
+                self.by_id[id(arg)] = arg.full_tensor()  # type: ignore[attr-defined]
         return self.by_id.get(id(arg), arg)
+
+    def _assign_data(self, target: torch.Tensor, new: torch.Tensor) -> None:
+        old, value = self.recorder.read([target, new])
+        is_buffer = self.recorder.builder.producer[old.id].op == "buffer" or id(target) in self._buffers
+        if value is old:
+            return
+        if not is_buffer or (value.shape, value.dtype) != (old.shape, old.dtype):
+            raise ExplorerError(
+                "the forward assigns to a tensor's .data, which a graph can't follow. Change a weight between steps, "
+                "write a straight-through estimator as `x + (f(x) - x).detach()`, and assign a buffer by its name."
+            )
+        self._buffers.add(id(target))
+        self.recorder.hold(target, value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return self._swap(args[0])
         if func is torch.device:
             return func(*args, **kwargs or {})
+        if func == _SET_DATA:
+            return self._assign_data(*self._swap(args))
+        if func in _DETACHING and (tensor := self._swap(args[0])).requires_grad and not self.recorder.holds(tensor):
+            if type(tensor) is torch.Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+                with _disable_current_modes():  # an earlier step's state
+                    return tensor.detach()
         return func(*self._swap(args), **{key: self._swap(arg) for key, arg in (kwargs or {}).items()})

@@ -1,8 +1,7 @@
 """Lending a model to the trace, and giving it back as it was."""
 
-import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -53,29 +52,27 @@ def _quantized(where: str) -> ExplorerError:
 
 
 @contextmanager
-def lent(model: nn.Module, fakes: dict[int, torch.Tensor], provenance: Provenance) -> Iterator[None]:
-    """Inside, the model holds `fakes` (by the real tensor's id) and reports which module is running."""
-    saved = [(module, dict(vars(module))) for module in model.modules()]
-    containers = [
-        (item, copy.copy(item))
-        for _, attributes in saved
-        for item in attributes.values()
-        if isinstance(item, list | dict | set)
-    ]
-    try:
-        for path, module in model.named_modules():
-            tables: list[Any] = [module._parameters, module._buffers]
-            for table in tables:
-                table.update({name: fakes[id(tensor)] for name, tensor in table.items() if id(tensor) in fakes})
-            module._compiled_call_impl = None
-            module.register_forward_pre_hook(lambda *_, path=path: provenance.modules.append(path), prepend=True)
-            module.register_forward_hook(lambda *_: provenance.modules.__delitem__(-1))
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, attributes in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+def lent(model: nn.Module, fakes: dict[int, torch.Tensor], provenance: Provenance) -> Iterator[ExitStack]:
+    """Inside, the model holds `fakes` (by the real tensor's id) and reports which module is running.
+
+    Yields the stack that takes these hooks off again. What the forward itself changes is left to `PythonState`.
+    """
+    modules = dict(model.named_modules())
+    tables: list[Any] = [table for module in modules.values() for table in (module._parameters, module._buffers)]
+    real = {id(fakes[id(tensor)]): tensor for table in tables for tensor in table.values() if id(tensor) in fakes}
+
+    def swap(others: dict[int, torch.Tensor]) -> None:
+        for table in tables:
+            table.update({name: others[id(tensor)] for name, tensor in table.items() if id(tensor) in others})
+
+    with ExitStack() as stack:
+        stack.callback(swap, real)
+        swap(fakes)
+        for path, module in modules.items():
+            if module._compiled_call_impl is not None:
+                stack.callback(vars(module).update, _compiled_call_impl=vars(module).pop("_compiled_call_impl"))
+            enter = module.register_forward_pre_hook(lambda *_, p=path: provenance.modules.append(p), prepend=True)
+            stack.enter_context(enter)
+            stack.enter_context(module.register_forward_hook(lambda *_: provenance.modules.__delitem__(-1)))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield stack

@@ -1,5 +1,6 @@
 """Recording each module's calls while a model is traced."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -13,16 +14,16 @@ Versions = list[tuple[torch.Tensor, int]]
 
 
 class ModuleLog:
-    """The calls of each module during one trace. Make it inside `lent`, which takes its hooks off again."""
+    """The calls of each module during one trace. Its hooks come off when `stack` closes."""
 
-    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+    def __init__(self, model: nn.Module, recorder: Recorder, stack: ExitStack) -> None:
         self._recorder = recorder
         self._modules = dict(model.named_modules())
         self._running: list[tuple[int, int, dict[str, int], Versions]] = []
         self._calls: dict[str, list[tuple[ModuleCall, Versions]]] = {path: [] for path in self._modules}
         for path, module in self._modules.items():
-            module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
-            module.register_forward_hook(partial(self._leave, path))
+            stack.enter_context(module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(partial(self._leave, path)))
 
     def modules(self) -> dict[str, Module]:
         return {

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from explorer.capture.aliases import Slot, describe_view
 from explorer.capture.builder import Builder, meta_of
+from explorer.capture.escaped import Escaped
 from explorer.capture.known import known_scalar
 from explorer.errors import ExplorerError
 from explorer.graph import Symbol, Value
@@ -40,8 +41,11 @@ class Recorder(TorchDispatchMode):
         self._rewrites = rewrites
         self.constants: dict[int, torch.Tensor] = {}  # by node id
         self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}  # holding the tensor keeps its id taken
-        self._outside: list[tuple[Slot, Value]] = []
+        self._outside: list[tuple[torch.Tensor, Value]] = []
         self._paused = False
+        self.generators: list[torch.Generator] = []  # that random ops were given
+        self.reseeded = False  # whether torch's own generator was seeded before a random op
+        self._random_state = torch.get_rng_state()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -66,7 +70,7 @@ class Recorder(TorchDispatchMode):
 
     def slot(self, tensor: torch.Tensor) -> Slot:
         if id(tensor) not in self._slots:
-            self._outside.append((self._constant(tensor), self._slots[id(tensor)][1].value))
+            self._outside.append((tensor, self._constant(tensor).value))
         return self._slots[id(tensor)][1]
 
     def read(self, arg: Any) -> Any:
@@ -84,14 +88,24 @@ class Recorder(TorchDispatchMode):
         values = self.builder.add(op, self.read(args), [(shape, dtype_name(dtype)) for shape, dtype in outputs])
         return [self.tensor_for(value) for value in values]
 
-    def check_no_hidden_state(self) -> None:
-        for slot, first in self._outside:
-            if slot.value is not first:
-                raise ExplorerError(
-                    f"a tensor that is not a buffer or an input is updated in place near "
-                    f"{self.builder.producer[slot.value.id].source}, so the update would be lost. "
-                    "Register it with register_buffer()."
-                )
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._slots
+
+    def overwritten(self) -> list[torch.Tensor]:
+        """The real tensors, other than weights, buffers and inputs, that the trace has written to."""
+        return [tensor for tensor, first in self._outside if self.read(tensor) is not first]
+
+    def close(self) -> None:
+        """End the trace. Autograd's nodes hold the recorder, in a circle with the tensors that Python can't collect."""
+        for tensor, _ in self._slots.values():
+            if isinstance(tensor, FakeTensor):
+                vars(tensor).clear()
+                tensor.__class__ = Escaped  # type: ignore[assignment]
+        for tensor, _ in self._outside:
+            if tensor.requires_grad and not tensor._is_view():  # a write in place has tied it to the trace
+                tensor.detach_()
+        torch.set_rng_state(self._random_state)
+        vars(self).update(_slots={}, _outside=[], constants={}, builder=None, fake_mode=None)
 
     def _constant(self, tensor: torch.Tensor) -> Slot:
         if isinstance(tensor, FakeTensor) or tensor.is_meta:
@@ -117,6 +131,8 @@ class Recorder(TorchDispatchMode):
         if func is aten._local_scalar_dense.default:
             return known_scalar(self.builder, self.read(args[0]), self.constants)
         named = _by_name(func, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._note_draw(named.get("generator"))
         if rewrite := self._rewrites.get(func) or self._rewrites.get(func.overloadpacket):
             with self:
                 if (result := rewrite(self, func, named)) is not NotImplemented:
@@ -130,6 +146,13 @@ class Recorder(TorchDispatchMode):
         if isinstance(result, torch.Tensor | tuple | list):
             self._record(func, named, result)
         return result
+
+    def _note_draw(self, generator: torch.Generator | None) -> None:
+        if generator is None:
+            with _disable_current_modes():
+                self.reseeded |= not torch.equal(torch.get_rng_state(), self._random_state)
+        else:
+            self.generators.append(generator)
 
     def _record(self, func: Op, named: dict[str, Any], result: Any) -> None:
         if func.is_view or func is aten._unsafe_view.default:

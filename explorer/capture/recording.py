@@ -1,7 +1,5 @@
 """Running one call of a model under the recorder."""
 
-import logging
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +11,7 @@ from torch._subclasses import fake_tensor
 from explorer.capture.arguments import (
     batch_dims_of,
     call_text,
+    callables_in,
     index_limits,
     map_tensors,
     mode_of,
@@ -23,21 +22,18 @@ from explorer.capture.arguments import (
 )
 from explorer.capture.builder import Builder, meta_of
 from explorer.capture.environment import tracing
+from explorer.capture.failures import NoBackwardError, explained
 from explorer.capture.fused import FUSED
-from explorer.capture.known import data_dependent_branch
 from explorer.capture.model_state import lent
 from explorer.capture.modules import ModuleLog
-from explorer.capture.provenance import Provenance, user_line
+from explorer.capture.provenance import Provenance
+from explorer.capture.python_state import PythonState
 from explorer.capture.recorder import Recorder
 from explorer.capture.rewrites import REWRITES
 from explorer.errors import ExplorerError
-from explorer.graph import Call, Graph, Input, Node, Parameter, ops
+from explorer.graph import Call, Graph, Input, Node, Parameter, Value, ops
 from explorer.graph.calls import to_bytes
 from explorer.graph.dtypes import dtype_name
-
-
-class NoBackwardError(ExplorerError):
-    """The call has nothing to differentiate."""
 
 
 def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torch.Tensor | None:
@@ -52,37 +48,6 @@ def _loss_of(output: Any, loss_fn: Callable[[Any], torch.Tensor] | None) -> torc
         given = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise ExplorerError(f"the loss must be a tensor with one element, not {given}. Reduce it with .mean().")
     return loss
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Turn a failure of the trace into an error that names the model's line."""
-    log = logging.getLogger(fake_tensor.__name__)  # it would print the traceback of a shape error a second time
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    except NoBackwardError:  # no line of the model is at fault
-        raise
-    except Exception as error:
-        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-        if isinstance(error, ExplorerError):
-            cause = str(error)
-        elif isinstance(error, fake_tensor.DataDependentOutputException) or ".numpy()" in str(error):
-            cause = str(data_dependent_branch())
-        elif isinstance(error, fake_tensor.DynamicOutputShapeException):
-            cause = (
-                f"the shape that {error.func} returns depends on the data, so no one graph describes the step. "
-                "Keep the shape fixed: multiply by a mask, or use torch.where(mask, a, b)."
-            )
-        else:
-            cause = (
-                f"the model raised {type(error).__name__}: {error}\n"
-                "  Check that the same call runs on one device. A custom op needs a fake kernel (register_fake)."
-            )
-        line = user_line(frames)
-        raise ExplorerError(f"{line}: {cause}" if line else cause) from error
-    finally:
-        log.disabled = was_disabled
 
 
 def _selected(table: Mapping[str, dict[Any, Any]], names: Collection[str]) -> dict[Any, Any]:
@@ -114,6 +79,9 @@ class Recording:
         self.recorder = Recorder(self.builder, fake_mode, _selected(REWRITES, self.rewrites))
         self.parameters = dict(model.named_parameters())
         self.buffers = dict(model.named_buffers())
+        self._homes = _homes_of(model)
+        self.replaced: set[str] = set()  # the buffers that the forward assigns
+        self.differentiable: set[str] = set()  # the results, by their nodes' names
         self.inputs: list[str] = []
         self.real: dict[str, torch.Tensor] = {}
         self.fakes: dict[str, torch.Tensor] = {}
@@ -132,13 +100,20 @@ class Recording:
         named = dict(zip(positional_names(self.model, len(args)), args, strict=True))
         arguments, mode = call_text(named | kwargs), mode_of(self.model)
         fused = _selected(FUSED, self.rewrites)
-        with _explained(), tracing(self.recorder, fused) as stand_ins, torch.set_grad_enabled(training):
+        self.state = PythonState(self.model)
+        with (
+            self._closing(),
+            self.state.watching(loss_fn, *callables_in(named | kwargs)),
+            explained(),
+            tracing(self.recorder, fused) as stand_ins,
+            torch.set_grad_enabled(training),
+        ):
             stand_ins.update(self.declare_state())
             fake_args = [map_tensors(self.declare_input, name, arg) for name, arg in named.items()]
             fake_kwargs = map_tensors(self.declare_input, "", kwargs)
             stand_ins.update({id(self.real[name]): self.fakes[name] for name in self.inputs})
-            with lent(self.model, stand_ins, self.builder.provenance):
-                self.log = ModuleLog(self.model, self.recorder)
+            with lent(self.model, stand_ins, self.builder.provenance) as hooks:
+                self.log = ModuleLog(self.model, self.recorder, hooks)
                 output = self.model(*fake_args, **fake_kwargs)
                 outputs = output_tensors(output)
                 wanted = {name: tensor for name, tensor in outputs.items() if name in loss_reads}
@@ -148,7 +123,8 @@ class Recording:
                 self.declare_outputs(kept, loss)
                 self.declare_updates()
                 if training:
-                    self.backward(wanted or kept if loss is None else {"loss": loss})
+                    with self._buffers_unchanged():
+                        self.backward(wanted or kept if loss is None else {"loss": loss})
         self.losses = [name for name, tensor in outputs.items() if tensor is loss]
         self.output = results_without({name for name in outputs if name not in kept} - {*self.losses}, output)
         reads = tuple(name for name in outputs if name in read or name in self.losses) if loss_fn else None
@@ -159,6 +135,27 @@ class Recording:
             loss_reads=reads,
             rewrites=self.rewrites,
         )
+
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.constants = self.recorder.constants
+            self.recorder.close()
+
+    @contextmanager
+    def _buffers_unchanged(self) -> Iterator[None]:
+        def values() -> list[Value]:
+            return self.recorder.read([*self.model.buffers(), *self.recorder.overwritten()])
+
+        before = values()
+        yield
+        if values() != before:
+            raise ExplorerError(
+                "a hook or a custom backward changes a buffer, which a graph does only in its forward. "
+                "Update it in the forward, or in your loop from the weights' .grad."
+            )
 
     def _source(self, op: str, name: str, real: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         (value,) = self.builder.add(op, {}, [(real.shape, dtype_name(dtype))], name)
@@ -183,6 +180,8 @@ class Recording:
 
     def _sink(self, op: str, name: str, tensor: torch.Tensor, **args: Any) -> None:
         self.builder.add(op, {"value": self.recorder.read(tensor), **args}, [], name)
+        if tensor.requires_grad:
+            self.differentiable.add(name)
 
     def declare_outputs(self, kept: dict[str, torch.Tensor], loss: torch.Tensor | None) -> None:
         if loss is None and not kept:
@@ -194,17 +193,38 @@ class Recording:
             self._sink("loss", ":loss", loss)
 
     def declare_updates(self) -> None:
-        self.recorder.check_no_hidden_state()
+        for tensor in self.recorder.overwritten():
+            if not any(tensor is item for module in self.model.modules() for item in vars(module).values()):
+                raise ExplorerError(
+                    "a tensor that is not a buffer, an input or a module's attribute is updated in place near "
+                    f"{self.builder.producer[self.recorder.read(tensor).id].source}, so the update would be lost. "
+                    "Register it with register_buffer()."
+                )
         for name in self.parameters:
             if self.recorder.read(self.fakes[name]) is not self.sources[name].outputs[0]:
                 raise ExplorerError(
                     f"the forward changes the parameter {name!r} in place. Do that between steps, or use a copy."
                 )
-        now = dict(self.model.named_buffers(remove_duplicate=False))
-        for name in filter(now.__contains__, self.buffers):
-            before, after = self.sources[name].outputs[0], self.recorder.read(now[name])
-            if after is not before and (after.shape, after.dtype) == (before.shape, before.dtype):
-                self._sink("buffer_update", f"{name}:update", now[name], target=self.sources[name].id)
+            if self.fakes[name].is_leaf and self.fakes[name].grad is not None:
+                raise ExplorerError(
+                    f"the forward calls backward() or sets the gradient of {name!r}, and a graph has one backward. "
+                    "Return the sum of the losses."
+                )
+        for name, homes in self._homes.items():
+            self._declare_buffer(name, homes)
+
+    def _declare_buffer(self, name: str, homes: list[tuple[dict[str, Any], str]]) -> None:
+        """A new value of the same shape and dtype is an update in place. Any other replaces it, as an attribute."""
+        before, fake, now = self.sources[name].outputs[0], self.fakes[name], [table.get(key) for table, key in homes]
+        new = now[0]
+        if new is None or any(each is not new for each in now) or meta_of(new) != meta_of(fake):
+            new = fake
+        else:
+            for table, key in homes:
+                table[key] = fake
+            self.replaced.update([name] if new is not fake else [])
+        if self.recorder.read(new) is not before:
+            self._sink("buffer_update", f"{name}:update", new, target=self.sources[name].id)
 
     def backward(self, roots: dict[str, torch.Tensor]) -> None:
         roots = {name: tensor for name, tensor in roots.items() if tensor.requires_grad}
@@ -243,7 +263,11 @@ class Recording:
         for name, dim in batch_dims_of({name: self.real[name] for name in self.inputs}, batch_dims).items():
             source = self.sources[name]
             graph.inputs[name] = Input(source.id, dim, *_range(self.real[name], limits.get(source.outputs[0].id)))
-        graph.constants = {new_id[old]: to_bytes(t) for old, t in self.recorder.constants.items() if old in new_id}
+        graph.constants = {new_id[old]: to_bytes(t) for old, t in self.constants.items() if old in new_id}
+        self._keep_values(graph)
+        return graph
+
+    def _keep_values(self, graph: Graph) -> None:
         for name, tensor in self.real.items():
             if not tensor.is_meta:
                 # Weights are too large to copy. Buffers and inputs are what a later call would change.
@@ -252,12 +276,22 @@ class Recording:
                 )
                 if name in self.buffers and not self._is_learned(name):
                     graph.constants[self.sources[name].id] = to_bytes(tensor)
-        return graph
 
     def _is_learned(self, buffer: str) -> bool:
         path, _, name = buffer.rpartition(".")
         persistent = name not in self.model.get_submodule(path)._non_persistent_buffers_set
         return persistent and self.buffers[buffer].is_floating_point()
+
+
+def _homes_of(model: nn.Module) -> dict[str, list[tuple[dict[str, Any], str]]]:
+    """For each buffer, the tables that hold it and its key in each."""
+    names = {id(buffer): name for name, buffer in model.named_buffers()}
+    homes: dict[str, list[tuple[dict[str, Any], str]]] = {name: [] for name in names.values()}
+    for module in model.modules():
+        for key, buffer in module._buffers.items():
+            if buffer is not None:
+                homes[names[id(buffer)]].append((module._buffers, key))
+    return homes
 
 
 def _range(tensor: torch.Tensor, limit: int | None) -> tuple[int, int]:

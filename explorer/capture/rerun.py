@@ -5,6 +5,7 @@ first still works on a rank's share of the heads. Running the model's own code o
 """
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -49,7 +50,7 @@ def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:
         clone = made[id(module)] = object.__new__(type(module))
         vars(clone).update(
             {
-                key: item.copy() if isinstance(item, dict | set) and key[0] == "_" else item
+                key: item.copy() if type(item) in (dict, OrderedDict, list, set) else item
                 for key, item in vars(module).items()
             }
         )

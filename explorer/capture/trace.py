@@ -55,6 +55,7 @@ def capture(
     recording = Recording(model, None if compute_dtype is None else parse_dtype("compute_dtype", compute_dtype))
     recording.record(args, dict(kwargs or {}), loss_fn, training, keep_outputs)
     graph = recording.graph(batch_dims)
+    recording.state.forget()
     options: dict[str, Any] = {"loss_fn": loss_fn, "compute_dtype": compute_dtype, "batch_dims": batch_dims}
     capture_forward = partial(capture, args=args, kwargs=kwargs, training=False, keep_outputs=keep_outputs, **options)
     graph.rerun = Retrace(model, capture_forward)

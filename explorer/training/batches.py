@@ -2,18 +2,22 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from explorer.capture.arguments import map_tensors, positional_names
 from explorer.errors import ExplorerError
+from explorer.graph.calls import to_bytes
 from explorer.graph.dtypes import dtype_name
 from explorer.plan.plan import Plan
 from explorer.sharding.layout import Layout, Shape, shape_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_SAMPLED = 2**16
 
 
 class Batches:
@@ -32,6 +36,8 @@ class Batches:
         self.size = math.prod(self.mesh[axis] for axis in self.axes)
         self.rank = self.share_at(coordinates)
         self.places = list(itertools.product(*map(range, self.mesh)))  # every rank's coordinates
+        shares = [self.share_at(at) for at in self.places]
+        self.owners = [shares.index(share) for share in range(self.size)]  # the first rank that takes each
 
     def share_at(self, coordinates: Sequence[int]) -> int:
         index = 0
@@ -54,9 +60,12 @@ class Batches:
         rank = len(self.captured[name].shape)
         return Layout(tuple(self.axes if dim == self.dims[name] else () for dim in range(rank)), (1,) * rank)
 
-    def cut(self, model: nn.Module, args: Any, kwargs: Any) -> Arguments:
-        """A tensor that is no input, such as the labels of a loss outside the model, is cut if it has a row for each
-        sample."""
+    def cut(self, make: Callable[[Tensor, int, slice], Tensor], model: nn.Module, args: Any, kwargs: Any) -> Arguments:
+        """The arguments with `make(a whole tensor, its batch dim, this rank's rows)` for each that has a batch.
+
+        A tensor that is no input, such as the labels of a loss outside the model, has one if it has a row for each
+        sample.
+        """
         tensors: dict[str, Tensor] = {}
         self.map(tensors.setdefault, model, args, kwargs)
         sizes = [rows for rows in self.rows(tensors) if rows] or [len(x) for x in tensors.values() if x.ndim]
@@ -66,11 +75,20 @@ class Batches:
             if dim is None or dim >= whole.ndim:
                 return whole
             (rows,) = Layout((self.axes,), (1,)).box((whole.shape[dim],), self.mesh, self.coordinates)
-            return whole.narrow(dim, rows.start, rows.stop - rows.start)
+            return make(whole, dim, rows)
 
         return self.map(share, model, args, kwargs)
 
-    def _check_known(self, name: str, rank: int) -> None:
+    def total(self, rows: Sequence[int]) -> int:
+        """The rows of the whole batch, given every rank's."""
+        return sum(rows[rank] for rank in self.owners)
+
+    def disagreeing(self, marks: Sequence[int], is_share: bool) -> tuple[int, int] | None:
+        """Two ranks that must hold the same tensor, and whose checksums of it differ."""
+        peers = [self.owners[self.share_at(at) if is_share else 0] for at in self.places]
+        return next(((peer, rank) for rank, peer in enumerate(peers) if marks[rank] != marks[peer]), None)
+
+    def check_known(self, name: str, rank: int) -> None:
         if name not in self.captured:
             raise ExplorerError(
                 f"the input {name!r} was not captured; the plan's inputs are {', '.join(map(repr, self.captured))}. "
@@ -98,11 +116,16 @@ class Batches:
             f"{dtype_name(tensor.dtype)} of shape [{', '.join(sizes)}]{kind}{', requires_grad' * tensor.requires_grad}"
         )
 
-    def whole_shapes(self, tensors: Mapping[str, Tensor], rows: Sequence[Sequence[int]]) -> dict[str, Shape]:
-        """The global shapes, from every rank's `rows`. Given equal outlines, it raises on all ranks or on none."""
+    def whole_shapes(
+        self, tensors: Mapping[str, Tensor], rows: Sequence[Sequence[int]], bounded: bool
+    ) -> dict[str, Shape]:
+        """The global shapes, from every rank's `rows`. Given equal outlines, it raises on all ranks or on none.
+
+        If `bounded`, the captured sizes are the most that is taken.
+        """
         shapes, totals = {}, {}
         for name, tensor in tensors.items():
-            self._check_known(name, tensor.ndim)
+            self.check_known(name, tensor.ndim)
             node, shape = self.captured[name], list(tensor.shape)
             if hasattr(tensor, "device_mesh") or tensor.is_meta:
                 raise ExplorerError(
@@ -119,11 +142,13 @@ class Batches:
                 if shares not in totals:
                     totals[shares] = self._total(name, shares)
                 shape[dim] = totals[shares]
-            if larger := [d for d, (size, most) in enumerate(zip(shape, node.shape, strict=True)) if size > most]:
+            larger = [d for d, (size, most) in enumerate(zip(shape, node.shape, strict=True)) if size > most]
+            if bounded and larger:
                 cut = "Pass each rank its own share, as model.shard_batch() cuts it" if dim in larger else "Shorten it"
                 raise ExplorerError(
                     f"the input {name!r} has the shape {shape} over all ranks, larger than the captured "
-                    f"{list(node.shape)}, which is the most that the plan holds. {cut}, or capture a larger batch."
+                    f"{list(node.shape)}, which is the most that the plan holds. {cut}, or capture a larger batch. "
+                    "To evaluate, call the model under torch.no_grad()."
                 )
             if dim is not None and not shape[dim]:
                 raise ExplorerError(f"the batch is empty: no rank has a row of {name!r}. Skip that step.")
@@ -131,7 +156,7 @@ class Batches:
         return shapes
 
     def _total(self, name: str, shares: tuple[int, ...]) -> int:
-        total = sum({self.share_at(at): share for share, at in zip(shares, self.places, strict=True)}.values())
+        total = self.total(shares)
         due = [shape_of(Layout((self.axes,), (1,)).box((total,), self.mesh, at))[0] for at in self.places]
         if due != list(shares):
             raise ExplorerError(
@@ -139,3 +164,11 @@ class Batches:
                 f"a batch of {total} is shared as {due}. Cut it with model.shard_batch(), or give all equally many."
             )
         return total
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of the values in their order. From a GPU only a sample of them is read."""
+    if tensor.is_meta or hasattr(tensor, "device_mesh") or tensor.layout != torch.strided:
+        return 0
+    flat = tensor.detach().reshape(-1)
+    return zlib.crc32(to_bytes(flat if flat.is_cpu else flat[:: len(flat) // _SAMPLED | 1]))

@@ -2,7 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -10,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 
-def copy_modules(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Any:
+def copy_modules(model: nn.Module, replace: Callable[[Tensor], Tensor], shared: Collection[int] = ()) -> Any:
     """New modules, with `replace(tensor)` for each parameter and buffer. What was tied stays tied.
 
     Unlike `deepcopy` it copies no data, and it also rebinds the closures and hooks that refer to the model's parts.
+    A module's lists, dicts and sets are copied, but for those whose ids are in `shared`.
     """
     made: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
     made |= {id(tensor): replace(tensor) for tensor in state_of(model).values()}
@@ -32,10 +35,23 @@ def copy_modules(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Any:
         for item in vars(module).values():  # the two never share a module's own tables, even while they are empty
             if isinstance(item, list | dict | set) and id(item) not in made:
                 new = rebound(item)
-                made[id(item)] = copy.copy(item) if new is item else new
+                made[id(item)] = copy.copy(item) if new is item and id(item) not in shared else new
         vars(made[id(module)]).update({key: rebound(item) for key, item in vars(module).items()})
         made[id(module)]._compiled_call_impl = None
     return made[id(model)]
+
+
+def held_elsewhere(model: nn.Module) -> set[int]:
+    """The ids of the modules' lists, dicts and sets that the user's code holds too, such as a table of loss weights.
+
+    What the user writes to one must reach a copy of the model. Any other must not tie the copy to the original.
+    """
+    own, probe = vars(nn.Module()), {"alone": [None]}
+    tables = [probe, *(vars(module) for module in model.modules())]
+    places = [(t, key) for t in tables for key in t if isinstance(t[key], list | dict | set) and key not in own]
+    holders = Counter(id(table[key]) for table, key in places)
+    others = {id(table[key]): sys.getrefcount(table[key]) - holders[id(table[key])] for table, key in places}
+    return {number for number, count in others.items() if count > others[id(probe["alone"])]}
 
 
 def _rebuilt(item: Any, rebound: Callable[[Any], Any]) -> Any:

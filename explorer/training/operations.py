@@ -4,41 +4,42 @@ The call is captured as a small graph, which follows its operands' layouts and r
 be captured runs on whole tensors.
 """
 
-import warnings
-import zlib
-from collections.abc import Callable
+import weakref
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
-from explorer.capture.arguments import call_text, map_tensors
-from explorer.capture.recording import NoBackwardError, Recording
-from explorer.errors import ExplorerError
+from explorer.capture.arguments import map_tensors
+from explorer.graph import Graph
 from explorer.plan.plan import Plan
 from explorer.program.pricing import StepSettings
-from explorer.sharding.layout import Layout, Shape, shape_of
+from explorer.sharding.layout import Layout
 from explorer.sharding.storable import in_mesh_order
+from explorer.training import local_counts
+from explorer.training.batch_dims import Followed, follow
 from explorer.training.batches import Batches
 from explorer.training.dtensors import as_dtensor
-from explorer.training.outputs import Output, Part
+from explorer.training.outputs import Lineage, Output, Part
+from explorer.training.pairing import Pairing
 from explorer.training.ranks import Ranks
+from explorer.training.shares import selects_by_mask
 from explorer.training.step import AutogradProgram, converted
+from explorer.training.torch_calls import TorchCall, remember, stand_in
 from explorer.training.transfer import transfer
 
 _CALLS_KEPT = 512
 
 
-class _Call(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
+class _Traced(NamedTuple):
+    """`step` is None if no operand is sharded. `views` has the leaf that a result is a view of, by its name."""
 
-    def forward(self, *args: Any) -> Any:
-        return [self.function(*args)]  # in a list, a scalar is not taken for a loss
+    step: AutogradProgram | None
+    output: Any
+    followed: dict[str, Followed]
+    views: dict[str, int]
 
 
 class Operations:
@@ -47,111 +48,98 @@ class Operations:
     def __init__(self, plan: Plan, ranks: Ranks, batches: Batches) -> None:
         # One op is not worth compiling, and follows its operands rather than any node of the model's.
         self.plan = replace(plan, settings=StepSettings(tf32=plan.tf32), decisions=())
-        self.ranks, self.batches = ranks, batches
-        self._steps: dict[Any, tuple[AutogradProgram, Any] | None] = {}
+        self.ranks, self.batches, self.pairing = ranks, batches, Pairing(ranks, batches)
+        self._traced: dict[Any, _Traced | None] = {}
 
-    def wrap(self, tensor: Tensor, layout: Layout, shape: Shape) -> Tensor:
-        output: Any = as_dtensor(tensor, in_mesh_order(layout), shape, self.ranks.mesh)
-        output.__class__, output._own, output._home = Output, Part(tensor, layout, shape), self
+    def wrap(self, part: Part, lineage: Lineage) -> Output:
+        output: Any = as_dtensor(part.tensor, in_mesh_order(part.layout), part.shape, self.ranks.mesh)
+        output.__class__, output._part, output._home, output.lineage = Output, part, self, lineage
+        output._aliases = [weakref.ref(output)]
         return output
 
     def whole(self, part: Part) -> Tensor:
         return converted(part.tensor, self.ranks, part.layout, Layout.replicated(len(part.shape)), part.shape)
 
-    def apply(self, call: Callable[..., Any], leaves: list[Any], key: Any, whole: bool) -> Any:
-        """A plain operand that is the same on all ranks is taken as whole, if the op can take it so. Otherwise it is
-        each rank's share of the batch, such as its labels."""
-        operands = [leaf._own if isinstance(leaf, Output) else leaf for leaf in leaves]
-        batched = self.batches.size > 1 and any(isinstance(item, Part) and item.shape for item in operands)
-        operands = [item.full_tensor() if isinstance(item, DTensor) else item for item in operands]
-        plain = [i for i, item in enumerate(leaves) if batched and type(item) is Tensor and item.ndim]
-        marks = self.ranks.numbers(*(n for i in plain for n in _marks(leaves[i]))) if plain else []
-        rows = {i: [row[2 * k] for row in marks] for k, i in enumerate(plain)}
-        differing = [i for k, i in enumerate(plain) if len({tuple(row[2 * k : 2 * k + 2]) for row in marks}) > 1]
+    def part_in(self, layout: Layout, tensor: Tensor) -> Tensor:
+        """This rank's part of an output, of another DTensor, or of a whole plain tensor."""
+        if isinstance(tensor, Output):
+            part = tensor._own
+        else:
+            part = _replicated(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.to(self.ranks.device))
+        return converted(part.tensor, self.ranks, part.layout, layout, part.shape)
 
-        def attempt(shares: list[int]) -> Any:
-            given = [self._joined(leaves[i], rows[i]) if i in shares else item for i, item in enumerate(operands)]
-            return self._run(call, given, key, whole)
+    def apply(self, call: TorchCall, whole: bool) -> Any:
+        """With `whole`, the call runs on whole plain tensors, and its results are left plain."""
+        lineage = local_counts.merged(call)
+        paired = self.pairing.read(call, lineage, lambda: self._is_row_wise(call))
+        if self.batches.size > 1:
+            lineage = local_counts.checked(call, paired, lineage, self.batches.size)
+        operands, dims = paired.operands, paired.dims
+        if whole:
+            return call(*(self.whole(item) if isinstance(item, Part) else item for item in operands))
+        parts = {
+            i: item if isinstance(item, Part) else _replicated(item.to(self.ranks.device))
+            for i, item in enumerate(operands)
+            if isinstance(item, Part | Tensor)
+        }
+        is_sharded = any(any(part.layout.dims) for part in parts.values())
+        needs_a_graph = is_sharded or (bool(dims) and self.batches.size > 1)
+        traced = self._trace(call, parts, dims) if needs_a_graph else None
+        in_order = 0 if selects_by_mask(call) and dims.get(0) == dims.get(1) == 0 else None
 
-        try:
-            return attempt(differing)
-        except (RuntimeError, ValueError, IndexError):
-            if differing == plain:
-                raise
-            return attempt(plain)
+        def wrapped(name: str, part: Part) -> Tensor:
+            result = self.wrap(part, lineage._replace(dim=traced.followed[f":{name}"].dim if traced else in_order))
+            local_counts.check_sum(result.lineage)
+            if result.lineage.summed and result.lineage.dim is None:
+                result.lineage = result.lineage._replace(weighted=False)
+            base = call.leaves[traced.views[name] if traced and name in traced.views else 0]
+            is_view = name in traced.views if traced else part.tensor._is_view()
+            return result.as_view_of(base) if is_view and isinstance(base, Output) and not call.on_a_copy else result
 
-    def _joined(self, share: Tensor, rows: list[int]) -> Part:
-        """The tensor of which each rank has a share with these many rows."""
-        places = self.batches.places
-        owners = {self.batches.share_at(at): rank for rank, at in enumerate(places)}
-        shape = (sum(rows[rank] for rank in owners.values()), *share.shape[1:])
-        layout = Layout.replicated(len(shape)).with_dim(0, self.batches.axes, 1, shape[0], self.ranks.shape)
-        if rows == [shape_of(layout.box(shape, self.ranks.shape, at))[0] for at in places]:
-            return Part(share.to(self.ranks.device), layout, shape)
-        everyone = self.ranks.gather(share.detach().cpu().clone())  # an uneven batch that was flattened
-        joined = torch.cat([everyone[rank] for _, rank in sorted(owners.items())])
-        return Part(joined.to(self.ranks.device), Layout.replicated(len(shape)), shape)
+        if traced and (step := traced.step):
+            seed = self.ranks.first(int(torch.randint(2**62, (), device="cpu"))) if step.is_random else 0
+            results = step({f"args.{i}": part.tensor for i, part in parts.items()}, seed)
+            return map_tensors(
+                lambda name, like: wrapped(
+                    name, Part(results[f":{name}"], step.layouts[f":{name}"], tuple(like.shape))
+                ),
+                "output",
+                traced.output,
+            )[0]
+        result = call(*(self.whole(item) if isinstance(item, Part) else item for item in operands))
+        return map_tensors(lambda name, tensor: wrapped(name, _replicated(tensor)), "output", [result])[0]
 
-    def _run(self, call: Callable[..., Any], operands: list[Any], key: Any, whole: bool) -> Any:
-        if not whole and any(isinstance(item, Part) and any(item.layout.dims) for item in operands):
-            parts = {
-                f"args.{i}": item if isinstance(item, Part) else _replicated(item.to(self.ranks.device))
-                for i, item in enumerate(operands)
-                if isinstance(item, Part | Tensor)
-            }
-            if traced := self._step(call, operands, parts, key):
-                step, output = traced
-                seed = self.ranks.first(int(torch.randint(2**62, (), device="cpu"))) if step.is_random else 0
-                results = step({name: part.tensor for name, part in parts.items()}, seed)
+    def _is_row_wise(self, call: TorchCall) -> bool:
+        outputs = {i: leaf for i, leaf in enumerate(call.leaves) if isinstance(leaf, Output)}
+        parts = {i: _replicated(leaf) for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor)}
+        traced = self._trace(call, parts, {i: x.lineage.dim for i, x in outputs.items() if x.lineage.dim is not None})
+        return traced is not None and all(dim is not None for dim, _ in traced.followed.values())
 
-                def result(name: str, like: Tensor) -> Tensor:
-                    tensor = results[f":{name}"]
-                    tensor = tensor if f":{name}.gradient" in step.sources else tensor.detach()
-                    return self.wrap(tensor, step.layouts[f":{name}"], tuple(like.shape))
-
-                return map_tensors(result, "output", output)[0]
-        tensors = [self.whole(item) if isinstance(item, Part) else item for item in operands]
-        results = call(*tensors)
-        return results if whole else tree_map_only(Tensor, lambda x: self.wrap(*_replicated(x)), results)
-
-    def _step(
-        self, call: Callable[..., Any], operands: list[Any], parts: dict[str, Part], key: Any
-    ) -> tuple[AutogradProgram, Any] | None:
-        given = [parts.get(f"args.{i}", item) for i, item in enumerate(operands)]
-        forms = [(*part[1:], part.tensor.dtype, part.tensor.requires_grad) for part in parts.values()]
-        others = call_text({str(i): item for i, item in enumerate(given) if not isinstance(item, Part)})
-        key = (key, *forms, *others.items(), torch.is_grad_enabled(), torch.is_autocast_enabled(self.ranks.device.type))
-        if key not in self._steps:
-            if len(self._steps) >= _CALLS_KEPT:
-                del self._steps[next(iter(self._steps))]
-            self._steps[key] = None
-            stand_ins = [_stand_in(item) if isinstance(item, Part) else item for item in given]
-            wanted = torch.is_grad_enabled() and any(part.tensor.requires_grad for part in parts.values())
-            for training in (True, False) if wanted else (False,):  # an argmax has no backward
-                try:
-                    with warnings.catch_warnings(action="ignore"):
-                        recording = Recording(_Call(call), None)
-                        recording.record(stand_ins, {}, None, training, False)
-                except NoBackwardError:
-                    continue
-                except ExplorerError:
-                    break
-                fixed = {name: part.layout for name, part in parts.items()}
-                plan = transfer(self.plan, recording.graph(dict.fromkeys(parts)), fixed)
-                self._steps[key] = AutogradProgram(plan, self.ranks), recording.output
-                break
-        return self._steps[key]
+    def _trace(self, call: TorchCall, parts: dict[int, Part], dims: dict[int, int]) -> _Traced | None:
+        leaves = [stand_in(parts[i].shape, parts[i].tensor) if i in parts else x for i, x in enumerate(call.leaves)]
+        fixed = {f"args.{i}": part.layout for i, part in parts.items()}
+        if (key := (call.key(leaves), *fixed.values(), *dims.items())) in self._traced:
+            return self._traced[key]
+        if not (recording := call.trace(leaves)):
+            return remember(self._traced, key, None, _CALLS_KEPT)
+        graph, step = recording.graph(dict.fromkeys(fixed)), None
+        if any(any(layout.dims) for layout in fixed.values()):
+            step = AutogradProgram(transfer(self.plan, graph, fixed), self.ranks, recording.differentiable)
+        followed = follow(graph, {f"args.{i}": dim for i, dim in dims.items()})
+        return remember(self._traced, key, _Traced(step, recording.output, followed, _views(graph)), _CALLS_KEPT)
 
 
 def _replicated(tensor: Tensor) -> Part:
-    return Part(tensor, Layout.replicated(tensor.ndim), tuple(tensor.shape))
+    with torch._C.DisableTorchFunctionSubclass():
+        return Part(tensor, Layout.replicated(tensor.ndim), tuple(tensor.shape))
 
 
-def _stand_in(part: Part) -> Tensor:
-    return torch.empty(part.shape, dtype=part.tensor.dtype, device="meta", requires_grad=part.tensor.requires_grad)
-
-
-def _marks(tensor: Tensor) -> tuple[int, int]:
-    """Its rows, and a checksum that depends on the order of its values."""
-    data = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-    return len(tensor), zlib.crc32(data.cpu().numpy().data)
+def _views(graph: Graph) -> dict[str, int]:
+    views = {}
+    for sink in (node for node in graph.nodes if node.op == "output"):
+        node = graph.producer[sink.inputs[0].id]
+        while node.is_view:
+            node = graph.producer[node.inputs[0].id]
+        if node.op == "input":
+            views[sink.name[1:]] = int(node.name.rpartition(".")[2])
+    return views

@@ -70,4 +70,4 @@ def parallelize(
         for name, parameter in plan.graph.parameters.items()
     }
     result = sharded_copy(model, plan.graph, ranks, layouts, checkpoint, transforms, fresh)
-    return as_parallelized(result, plan, ranks, layouts, communication)
+    return as_parallelized(result, model, plan, ranks, layouts, communication)

@@ -3,6 +3,8 @@
 import functools
 import types
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +16,11 @@ from explorer.plan.plan import Plan
 from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.layout import Layout
 from explorer.training.batches import Arguments
-from explorer.training.calls import Dispatcher, settings_of
+from explorer.training.calls import Dispatcher
 from explorer.training.module_copy import copy_modules, on_meta
 from explorer.training.ranks import Ranks
+from explorer.training.settings import settings_of
+from explorer.training.weights import take_over
 
 # What the root module does around its forward. It is part of the trace, and must not run a second time outside it.
 _TRACED = (
@@ -29,6 +33,16 @@ _TRACED = (
     "_backward_hooks",
     "_backward_pre_hooks",
 )
+_EXPORT = "Save the model with explorer.export(model, path), and load that on one device."
+_BEFOREHAND = "Call it on the one-device model, before that is captured."
+# The methods of transformers, diffusers and peft that need whole weights, and what to do in their place.
+_NEED_WHOLE_WEIGHTS = {
+    "save_pretrained": "Call explorer.export(model, path) on every rank: it writes the same folder.",
+    "push_to_hub": _EXPORT,
+    "merge_and_unload": "explorer.export(model, path) writes the merged model.",
+    "resize_token_embeddings": _BEFOREHAND,
+    "prune_heads": _BEFOREHAND,
+}
 
 
 class Parallelized(nn.Module):
@@ -47,9 +61,13 @@ class Parallelized(nn.Module):
         """Into how many shares the batch is cut."""
         return self._explorer.batches.size
 
+    def distribute_batch(self, /, *args: Any, **kwargs: Any) -> Arguments:
+        """A global batch as `(args, kwargs)` of DTensors, on which one-device code is right."""
+        return self._explorer.distribute_batch(self, args, kwargs)
+
     def shard_batch(self, /, *args: Any, **kwargs: Any) -> Arguments:
         """This rank's share of a global batch, as `(args, kwargs)`."""
-        return self._explorer.batches.cut(self, args, kwargs)
+        return self._explorer.shard_batch(self, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ExplorerError(
@@ -59,31 +77,73 @@ class Parallelized(nn.Module):
 
 
 def as_parallelized(
-    result: Any, plan: Plan, ranks: Ranks, layouts: dict[str, Layout], communication: Communication
+    model: Any, original: nn.Module, plan: Plan, ranks: Ranks, layouts: dict[str, Layout], communication: Communication
 ) -> Any:
-    """Make a sharded copy of a model run `plan`."""
-    kind, traced = type(result), {key: vars(result).pop(key) for key in _TRACED if key in vars(result)}
-    vars(result).update({key: OrderedDict() for key in traced if key != "forward"})
+    """Make `model`, which is a sharded copy of `original`, run `plan`."""
+    # The captured tensors would keep the whole model alive.
+    bare = replace(plan, graph=replace(plan.graph, tensors={}, derived={}, rerun=None))
+    dispatcher = Dispatcher(bare, ranks, layouts, communication)
+    take_over(model, original, layouts, dispatcher.outputs)
+    kind, traced = type(model), _swap(model, {key: OrderedDict() for key in _TRACED if key != "forward"})
 
     @functools.wraps(kind.forward)
     @torch.compiler.disable  # solve(compile=True) is what compiles the program
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
-        return self._explorer(self, args, kwargs)
+        with _as_on_one_device(self) as calls:
+            return calls(self, args, kwargs)
 
-    members = {"forward": forward, "__module__": kind.__module__}
-    result.__class__ = types.new_class(kind.__name__, (kind, Parallelized), exec_body=lambda body: body.update(members))
-    # The captured tensors would keep the whole model alive.
-    bare = replace(plan, graph=replace(plan.graph, tensors={}, derived={}, rerun=None))
-    result._one_device, result._explorer = (kind, traced), Dispatcher(bare, ranks, layouts, one_device, communication)
-    result._explorer.first_settings = settings_of(result)
-    return result
+    members: dict[str, Any] = {"forward": forward, "__module__": kind.__module__}
+    members |= {name: _refusal(name, fix) for name, fix in _NEED_WHOLE_WEIGHTS.items() if hasattr(model, name)}
+    if hasattr(kind, "generate"):
+        members["generate"] = _pointing_to_export(kind.generate)
+    model.__class__ = types.new_class(kind.__name__, (kind, Parallelized), exec_body=lambda body: body.update(members))
+    model._one_device, model._explorer = (kind, traced), dispatcher
+    with _as_on_one_device(model):
+        dispatcher.traces.first_settings = settings_of(model)
+    return model
+
+
+def _swap(model: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Give the root other hooks, and return those that it had."""
+    before = {key: vars(model).pop(key) for key in _TRACED if key in vars(model)}
+    vars(model).update(attributes)
+    return before
+
+
+@contextmanager
+def _as_on_one_device(model: Any) -> Iterator[Dispatcher]:
+    ours, (kind, traced), dispatcher = type(model), vars(model).pop("_one_device"), vars(model).pop("_explorer")
+    outer, model.__class__ = _swap(model, traced), kind
+    try:
+        yield dispatcher
+    finally:
+        vars(model).update(_one_device=(kind, _swap(model, outer)), _explorer=dispatcher)
+        model.__class__ = ours
+
+
+def _refusal(name: str, fix: str) -> Callable[..., None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise ExplorerError(f"{name}() needs whole weights, and this model's are sharded. {fix}")
+
+    return refuse
+
+
+def _pointing_to_export(generate: Any) -> Callable[..., Any]:
+    """A loop over the forward may work. One with a cache, or with other inputs than the plan's, does not."""
+
+    @functools.wraps(generate)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return generate(*args, **kwargs)
+        except (ExplorerError, RuntimeError, TypeError, AttributeError) as error:
+            raise ExplorerError(
+                f"generate() does not run under a plan. {_EXPORT}\n  It failed with: {error}"
+            ) from error
+
+    return explained
 
 
 def one_device(model: nn.Module) -> nn.Module:
     """On the meta device, the model that a parallelized one stands for, as it is now."""
-    result = copy_modules(model, on_meta)
-    kind, traced = vars(result).pop("_one_device")
-    del vars(result)["_explorer"]
-    result.__class__ = kind
-    vars(result).update({key: item.copy() if isinstance(item, dict) else item for key, item in traced.items()})
-    return result
+    with _as_on_one_device(model):
+        return copy_modules(model, on_meta)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from explorer.capture.live import STASH
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Node
 from explorer.graph.dtypes import dtype_name
@@ -20,13 +21,13 @@ def different_model(differences: list[str]) -> ExplorerError:
     return ExplorerError("\n  ".join([*lines, fix]))
 
 
-def check_state(model: nn.Module, graph: Graph) -> None:
-    """The model has the plan's parameters and buffers, with their shapes, dtypes and ties."""
-    planned = {node.name: (node.shape, node.dtype) for node in graph.nodes if node.op == "buffer"}
+def check_state(model: nn.Module, graph: Graph, buffers: bool = True) -> None:
+    """The model has the plan's parameters, and its buffers if asked, with their shapes, dtypes and ties."""
+    planned = {node.name: (node.shape, node.dtype) for node in graph.nodes if node.op == "buffer" and buffers}
     planned |= {
         name: (graph.nodes[parameter.node].shape, parameter.dtype) for name, parameter in graph.parameters.items()
     }
-    state, names = state_of(model), names_of(model)
+    state, names = state_of(model) if buffers else dict(model.named_parameters()), names_of(model)
     differences = []
     for name, tensor in state.items():
         if name not in planned:
@@ -84,15 +85,23 @@ def fingerprint(graph: Graph) -> list[Any]:
     return [inputs, *((node.name, _form(node), wiring(node)) for node in graph.nodes if node.op != "input")]
 
 
+def _forward_ops(graph: Graph) -> list[Node]:
+    """Without those that only a stash needs, which a capture leaves out."""
+    needed: set[int] = set()
+    kept = []
+    for node in reversed(graph.nodes):
+        if not (node.is_op or node.name.startswith(STASH)) or any(value.id in needed for value in node.outputs):
+            needed.update(value.id for value in node.inputs)
+            kept.append(node)
+    return [node for node in reversed(kept) if node.phase == "forward" and node.is_op and not node.is_view]
+
+
 def check_forward(traced: Graph, planned: Graph) -> None:
     """Two traces of the same call run the same ops. The plan's goes on into its `loss_fn`, if it had one."""
     reads = planned.call.loss_reads
     if reads is not None and len(reads) > 1:  # an output of which the loss reads only the shape is in just one of them
         return
-    ours, theirs = (
-        [node for node in graph.nodes if node.phase == "forward" and node.is_op and not node.is_view]
-        for graph in (traced, planned)
-    )
+    ours, theirs = _forward_ops(traced), _forward_ops(planned)
 
     def told(node: Node, other: Node) -> str:
         args = [f"{k}={v!r}" for k, v in node.args.items() if node.op == other.op and v != other.args.get(k)]

@@ -17,7 +17,7 @@ from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
 from explorer.training.initialization import initialize
 from explorer.training.initializers import is_transformers
-from explorer.training.module_copy import copy_modules, like, names_of, on_meta, place_of, state_of
+from explorer.training.module_copy import copy_modules, held_elsewhere, like, names_of, on_meta, place_of, state_of
 from explorer.training.ranks import Ranks
 
 _MOST_NAMED = 6
@@ -62,7 +62,7 @@ def sharded_copy(
         part = parts.pop(name).to(ranks.device)
         part = as_dtensor(part, layouts[name], tensor.shape, ranks.mesh) if name in layouts else part
         tensors[id(tensor)] = like(tensor, part)
-    result = copy_modules(model, lambda tensor: tensors[id(tensor)])
+    result = copy_modules(model, lambda tensor: tensors[id(tensor)], shared=held_elsewhere(model))
     if "meta" in sources:
         _keep_attributes(initialized, result)
     return result

@@ -1,12 +1,12 @@
 """A program as one node of autograd."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from explorer.errors import ExplorerError
@@ -20,6 +20,10 @@ from explorer.runtime.executor import Executor
 from explorer.sharding.layout import Layout, shape_of
 from explorer.training.dtensors import as_dtensor
 from explorer.training.ranks import Ranks
+from explorer.training.tripwires import SECOND_DERIVATIVE, STASHED, tripwire
+from explorer.training.unreached import Unreached
+
+_NODES_SEARCHED = 64
 
 
 class AutogradProgram:
@@ -28,9 +32,13 @@ class AutogradProgram:
     Takes this rank's parts of the parameters, buffers and inputs, and gives its parts of the results, by name.
 
     `layouts` has the layout of each of those. Calls are independent, so several forwards may precede a backward.
+    `differentiable` names the results and the updates of buffers that would have a gradient on one device.
     """
 
-    def __init__(self, plan: Plan, ranks: Ranks, communication: Communication | None = None) -> None:
+    def __init__(
+        self, plan: Plan, ranks: Ranks, differentiable: Collection[str], communication: Communication | None = None
+    ) -> None:
+        self.differentiable = differentiable
         self.plan, self.ranks, graph, program = plan, ranks, plan.graph, plan.program
         self.executor = Executor(plan, ranks.device, communication=communication)
         self.is_random = any(map(is_random, graph.nodes))
@@ -49,6 +57,7 @@ class AutogradProgram:
             for node in self.sources.values()
             if node.op == "constant"
         }
+        self._unreached: dict[frozenset[str], Unreached] = {}
         self._read_later: set[int] = set()
         for step in program.backward:
             if isinstance(step, Convert):
@@ -59,6 +68,11 @@ class AutogradProgram:
     def __call__(self, tensors: Mapping[str, Tensor], seed: int = 0) -> dict[str, Tensor]:
         given = [t if node.id in self.trained else _plain(t) for node in self.given for t in [tensors[node.name]]]
         parts = _Function.apply(self, seed, *given) if self.trained else self.forward(given, seed)[0]
+        for name, update in self.updates.items():
+            if tensors[name].grad_fn is not None:
+                tensors[name].detach_()
+            if update.name in self.differentiable:
+                tensors[name].add_(tripwire(STASHED, tensors[name].new_zeros(())))
         return {node.name: part for node, part in zip(self.results, parts, strict=True)}
 
     @contextmanager
@@ -69,7 +83,7 @@ class AutogradProgram:
             with torch.no_grad():
                 yield executor
         finally:
-            executor.slots, executor.results, executor.gradients = {}, {}, {}
+            executor.slots, executor.results, executor.gradients, executor.watcher = {}, {}, {}, None
 
     def forward(self, given: list[Tensor], seed: int) -> tuple[list[Tensor], dict[int, Tensor]]:
         """The results, and what the backward needs."""
@@ -93,7 +107,12 @@ class AutogradProgram:
     def backward(
         self, slots: dict[int, Tensor], seed: int, grads: tuple[Tensor | None, ...], sums: dict[int, Tensor]
     ) -> dict[int, Tensor]:
-        """Each source's gradient, by node. Those in `sums` are added to the tensor there, and left out."""
+        """Each source's gradient, by node. Those in `sums` are added to the tensor there, and left out, and so are
+        those that no gradient reaches."""
+        unused = frozenset(f"{node.name}.gradient" for node, g in zip(self.results, grads, strict=True) if g is None)
+        if unused not in self._unreached:
+            self._unreached[unused] = Unreached(self.plan.graph, unused)
+        unreached = self._unreached[unused]
         for node, grad in zip(self.results, grads, strict=True):
             if start := self.sources.get(f"{node.name}.gradient"):
                 layout = self.layouts[start.name]
@@ -112,9 +131,10 @@ class AutogradProgram:
                 )
         foreign = {slots[buffer].untyped_storage().data_ptr() for buffer in self.plan.program.sources.values()}
         with self._running(slots, seed) as executor:
-            executor.gradients = dict(sums)
+            executor.gradients, executor.watcher = dict(sums), unreached.watcher(slots)
             executor.run(self.plan.program.backward)
-            return _separate({node: grad for node, grad in executor.gradients.items() if node not in sums}, foreign)
+            left_out = unreached.sources.union(sums)
+            return _separate({node: grad for node, grad in executor.gradients.items() if node not in left_out}, foreign)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -139,6 +159,8 @@ class _Function(torch.autograd.Function):
         results, ctx.slots = step.forward(list(given), seed)
         ctx.step, ctx.seed = step, seed
         ctx.set_materialize_grads(False)
+        pairs = zip(step.results, results, strict=True)
+        ctx.mark_non_differentiable(*(result for node, result in pairs if node.name not in step.differentiable))
         # So that autograd notices a weight or an input that changes before the backward.
         ctx.save_for_backward(
             *(
@@ -149,8 +171,14 @@ class _Function(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        causes = [x for x in (*ctx.saved_tensors, *grads) if x is not None] if torch.is_grad_enabled() else []
+        with torch.no_grad():
+            results = _Function._gradients(ctx, grads, may_accumulate=not causes)
+        return None, None, *(tripwire(SECOND_DERIVATIVE, x, causes) if causes and x is not None else x for x in results)
+
+    @staticmethod
+    def _gradients(ctx: Any, grads: tuple[Tensor | None, ...], may_accumulate: bool) -> list[Tensor | None]:
         step, slots, ctx.slots = ctx.step, ctx.slots, None
         if slots is None:
             raise ExplorerError(
@@ -158,7 +186,11 @@ class _Function(torch.autograd.Function):
                 "Add the losses up and call backward() once, or call the model again."
             )
         triples = zip(step.given, ctx.saved_tensors, ctx.next_functions, strict=True)
-        sums = {node.id: _plain(tensor.grad) for node, tensor, edge in triples if _accumulates(tensor, edge[0])}
+        sums = {
+            node.id: _plain(tensor.grad)
+            for node, tensor, edge in triples
+            if may_accumulate and _accumulates(tensor, edge[0])
+        }
         gradients = step.backward(slots, ctx.seed, grads, sums)
         results: list[Tensor | None] = []
         for node in step.given:
@@ -166,7 +198,19 @@ class _Function(torch.autograd.Function):
             if grad is not None and node.op == "parameter":
                 grad = as_dtensor(grad, step.layouts[node.name], node.shape, step.ranks.mesh)
             results.append(grad)
-        return None, None, *results
+        return results
+
+
+def comes_from_a_loss(tensor: Tensor) -> bool:
+    """Whether it is a scalar that autograd has made of a loss which a program returned."""
+    edges: list[tuple[Any, int]] = [] if tensor.ndim else [(tensor.grad_fn, tensor.output_nr)]
+    for node, index in itertools.islice(edges, _NODES_SEARCHED):
+        if isinstance(step := getattr(node, "step", None), AutogradProgram):
+            if step.results[index].op == "loss":
+                return True
+        elif node is not None:
+            edges += node.next_functions
+    return False
 
 
 def _accumulates(tensor: Any, receiver: Any) -> bool:
@@ -194,7 +238,7 @@ class Converted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.ranks.convert(grad, *ctx.back), None, None, None, None
+        return Converted.apply(grad, ctx.ranks, *ctx.back), None, None, None, None
 
 
 def converted(part: Tensor, ranks: Ranks, source: Layout, target: Layout, shape: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,36 @@
+"""Whether a call that is not the planned one fits in the plan's memory budget."""
+
+from explorer.errors import ExplorerError
+from explorer.plan.plan import Plan
+from explorer.training.torch_calls import warn
+from explorer.units import format_bytes
+
+
+def check_call(plan: Plan, call: Plan) -> None:
+    """An evaluation with a larger input must fit. Any other call is warned of, as the plan's own sizes allow it."""
+    peak, room = sum(call.simulation.peak.values()), max(plan.memory_budget, plan.peak_memory)
+    if not call.graph.training:  # the optimizer's state is still there
+        peak += plan.program.optimizer_bytes - call.program.optimizer_bytes
+    need = (
+        f"predicted to need {format_bytes(peak)} per GPU, over the plan's budget of {format_bytes(plan.memory_budget)}"
+    )
+    for name, given in call.graph.inputs.items():
+        shape, planned = call.graph.nodes[given.node].shape, plan.graph.nodes[plan.graph.inputs[name].node].shape
+        if peak > room and any(size > most for size, most in zip(shape, planned, strict=True)):
+            raise ExplorerError(
+                f"the input {name!r} has the shape {list(shape)} over all ranks, larger than the captured "
+                f"{list(planned)}, and the call is {need}. Evaluate in smaller batches, each cut with shard_batch()."
+            )
+    if peak > 1.05 * room:
+        warn(f"this call is not the captured one, and is {need}.")
+
+
+def check_accumulation(plan: Plan, call: Plan) -> None:
+    """The call starts with the gradients of an earlier one in memory, which a plan for one micro-step leaves out."""
+    trained = [call.program.sources[p.node] for p in call.graph.parameters.values() if p.has_gradient]
+    peak = sum(call.simulation.peak.values()) + sum(call.program.buffers[buffer].nbytes for buffer in trained)
+    if plan.settings.grad_accum == 1 and peak > max(plan.memory_budget, plan.peak_memory):
+        warn(
+            f"accumulating gradients is predicted to need {format_bytes(peak)} per GPU, over the plan's "
+            f"budget of {format_bytes(plan.memory_budget)}. Solve with grad_accum=, or call zero_grad() each step."
+        )

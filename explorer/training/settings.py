@@ -1,0 +1,46 @@
+"""What a user may change in a model between two calls."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from explorer.capture.places import ATOMS, tensor_values
+from explorer.capture.python_state import is_record
+
+_DEPTH = 3
+_MOST_ITEMS = 1000
+
+
+def structure_of(model: nn.Module) -> tuple[Any, ...]:
+    """The modules, with their hooks and the forms of their tensors. A trace's guards cover everything else."""
+    parts: list[Any] = []
+    for module in model.modules():
+        parts += [module, type(module), *module._modules, *module._forward_hooks, *module._forward_pre_hooks]
+        parts += [*module._backward_hooks, *module._backward_pre_hooks]
+        for name, p in module._parameters.items():
+            parts.append(p is not None and (name, p.requires_grad, p.dtype, getattr(p, "_spec", None)))
+        parts += [(name, b.shape, b.dtype) for name, b in module._buffers.items() if b is not None]
+    return tuple(parts)
+
+
+def settings_of(model: nn.Module) -> tuple[Any, ...]:
+    """A summary of all attributes. While it holds, a forward that differs from the plan's is of another model."""
+    attributes = [item for module in model.modules() for key, item in vars(module).items() if key != "training"]
+    return structure_of(model), [_summary(item, _DEPTH) for item in attributes]
+
+
+def _summary(item: Any, depth: int) -> Any:
+    if isinstance(item, ATOMS):
+        return repr(item)
+    if isinstance(item, np.ndarray):
+        return hash(item.tobytes())
+    if type(item) is Tensor and not item.is_meta and depth == _DEPTH:
+        return hash(tensor_values("", item).get())
+    if isinstance(item, Tensor | nn.Module):
+        return None
+    if is_record(item) and not isinstance(item, dict):
+        item = getattr(item, "__dict__", item)
+    if depth and isinstance(item, list | tuple | dict) and len(item) <= _MOST_ITEMS:
+        return [_summary(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item)]
+    return id(item)

@@ -1,0 +1,155 @@
+"""The DTensors that are a parallelized model's weights, and whatever is computed from them.
+
+A plain DTensor gathers to take some rows, so a write to them changes a copy and is lost. This one makes such a write
+or refuses it, and explains what it can't do.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from explorer.capture.escaped import name_of
+from explorer.errors import ExplorerError
+from explorer.training.torch_calls import TorchCall, writes_in_place
+
+_VIEWS = frozenset(
+    "__getitem__ __iter__ narrow select chunk split tensor_split split_with_sizes unbind diagonal unfold view view_as "
+    "reshape flatten unflatten squeeze unsqueeze t T mT transpose permute detach data".split()
+)
+_AT_INDICES = ("__setitem__", "index_", "scatter", "masked_", "put_", "fill_diagonal_", "triu_", "tril_")
+_METADATA = frozenset("shape size dim ndim numel dtype device requires_grad is_leaf is_sparse layout __hash__".split())
+_WAYS_ON = (
+    "Only the model's own forward runs the plan. To use a part of the model, or a method such as generate(), save it "
+    "with explorer.export() and load it on one device. To read a weight, call full_tensor() on every rank."
+)
+
+
+class ShardingError(ExplorerError, RuntimeError):
+    """An op that does not work on shards. torch raises a RuntimeError, which a program may be catching."""
+
+
+class Sharded(DTensor):
+    """A weight, its gradient, or an optimizer's state.
+
+    Attributes:
+        is_a_copy: On one device it would be a view, and a write to it would reach the weight.
+        wrap_hook: Makes a hook of the user's into one for this weight's sharded gradient.
+    """
+
+    is_a_copy = False
+    wrap_hook: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if any(hasattr(kind, "reads_shares") for kind in types):
+            return NotImplemented
+        tensors = list(_tensors([*args, *kwargs.values()]))
+        ours = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
+        target = tensors[0] if tensors and writes_in_place(name, kwargs) else kwargs.get("out")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            return _assign(*args)
+        if isinstance(target, Sharded) and target.is_a_copy:
+            raise ExplorerError(
+                f"{name} would write to some rows of a sharded weight, which had to be copied to be selected. "
+                "Assign to them on every rank, under torch.no_grad(): `weight[rows] = values`."
+            )
+        for tensor in ours:  # torch's fast path takes only DTensor itself
+            tensor.__class__ = DTensor  # type: ignore[assignment]
+        try:
+            if isinstance(target, DTensor) and _needs_the_whole(name, tensors):
+                result = _write_whole(TorchCall.of(func, args, kwargs))
+            else:
+                result = func(*args, **kwargs)
+        except (RuntimeError, AssertionError) as error:
+            if isinstance(error, ExplorerError | torch.OutOfMemoryError) or name in ("backward", "grad"):
+                raise
+            raise _explained(name, error) from error
+        finally:
+            for tensor in ours:
+                tensor.__class__ = Sharded
+        for tensor in _tensors([result]):
+            if type(tensor) is DTensor:
+                _adopt(tensor, ours[0] if name in _VIEWS and ours else None)
+        return result
+
+    def register_hook(self, hook: Any) -> Any:
+        return super().register_hook(self.wrap_hook(hook) if self.wrap_hook else hook)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Files hold plain DTensors."""
+        return DTensor(self._local_tensor, self._spec, requires_grad=self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+optimizer._foreach_supported_types.append(Sharded)
+_foreach_utils._foreach_supported_types.append(Sharded)
+
+
+def _tensors(items: Any) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tensors(item)
+
+
+def _adopt(tensor: Any, base: Sharded | None) -> None:
+    tensor.__class__ = Sharded
+    if base is not None:
+        cuts = [sum(not place.is_replicate() for place in each.placements) for each in (base, tensor)]
+        parts = [each._local_tensor for each in (base, tensor)]
+        moved = parts[1].numel() and parts[0].untyped_storage()._cdata != parts[1].untyped_storage()._cdata
+        tensor.is_a_copy, tensor.wrap_hook = base.is_a_copy or cuts[1] < cuts[0] or bool(moved), base.wrap_hook
+
+
+def _needs_the_whole(name: str, tensors: list[Tensor]) -> bool:
+    if name.startswith(("_foreach", "_fused", "_amp")):
+        return False
+    return name.startswith(_AT_INDICES) or any(x.ndim and not isinstance(x, DTensor) for x in tensors[1:])
+
+
+def _write_whole(call: TorchCall) -> Any:
+    """Gather the tensor, write as on one device, and keep this rank's part. The first rank's values count."""
+    target = call.leaves[0]
+    if torch.is_grad_enabled() and target.requires_grad:
+        raise ExplorerError(f"{call.name} would change a sharded weight in place. Do that under torch.no_grad().")
+    with torch.no_grad():
+        leaves = [leaf.full_tensor() if isinstance(leaf, DTensor) else leaf for leaf in call.leaves]
+        leaves = [leaf.to(target.device) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        whole = call.functional()(*leaves).contiguous()
+        if whole.numel():
+            dist.broadcast(whole.view(-1).view(torch.uint8), 0)
+        target.copy_(distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None))
+    return None if call.name == "__setitem__" else target
+
+
+def _assign(weight: Tensor, new: Tensor) -> None:
+    if not isinstance(weight, DTensor) or (new.shape, new.dtype) != (weight.shape, weight.dtype):
+        raise ExplorerError(
+            f"a sharded weight can't become a {new.dtype} of shape {list(new.shape)} through .data, nor a plain tensor "
+            "a sharded one. Change the model before it is captured."
+        )
+    with torch.no_grad():
+        weight.detach().copy_(new)
+
+
+def _explained(name: str, error: Exception) -> Exception:
+    cause = str(error).strip().partition("\n")[0]
+    if "mixed torch.Tensor and DTensor" in cause:
+        cause = "it was given a plain tensor too"
+    return ShardingError(
+        f"{name} does not work on a sharded weight, or on what was computed from one: {cause:.300}\n  {_WAYS_ON} "
+        "An optimizer must work element by element, as SGD, Adam and AdamW do."
+    )

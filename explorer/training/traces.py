@@ -1,0 +1,177 @@
+"""The programs of a parallelized model, one for each kind of call, and the tracing that makes them."""
+
+import time
+import zlib
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from explorer.capture.arguments import digest, map_tensors
+from explorer.capture.effects import Effects
+from explorer.capture.live import LiveRecording
+from explorer.capture.places import same
+from explorer.graph import Graph
+from explorer.graph.dtypes import torch_dtype
+from explorer.plan.plan import Plan
+from explorer.runtime.collectives.communication import Communication
+from explorer.sharding.layout import Layout
+from explorer.training import plan_checks, room
+from explorer.training.batch_dims import follow
+from explorer.training.batches import Arguments
+from explorer.training.ranks import Ranks
+from explorer.training.settings import settings_of
+from explorer.training.step import AutogradProgram
+from explorer.training.torch_calls import remember, warn
+from explorer.training.transfer import transfer
+from explorer.training.weights import check_placements
+
+_PROGRAMS_KEPT = 128
+_VARIANTS_KEPT = 8  # of one call, for different values of what the forward reads
+_MANY_TRACES = 12
+_SLOW = 10.0  # seconds
+
+
+@dataclass
+class TracedCall:
+    """The program for one kind of call.
+
+    Attributes:
+        output: What the model returns, with meta tensors.
+        losses: The loss's names in that.
+        dims: The batch dim of each other result.
+        carried: The stashed results that the next forward reads.
+        functions: The functions among the arguments.
+    """
+
+    step: AutogradProgram
+    output: Any
+    losses: list[str]
+    dims: dict[str, int | None]
+    effects: Effects
+    carried: set[str]
+    functions: tuple[Any, ...]
+    has_accumulated: bool = False
+
+
+class Traces:
+    """The latest programs. One serves a call with the same key, while all that its trace read is as it was."""
+
+    def __init__(self, plan: Plan, ranks: Ranks, layouts: dict[str, Layout], communication: Communication) -> None:
+        self.plan, self.ranks, self.layouts, self.communication = plan, ranks, layouts, communication
+        self.calls: dict[int, tuple[int, Any, TracedCall]] = {}  # with the key's hash, and the key
+        self.counts: Counter[Any] = Counter()  # by the inputs' shapes
+        self.first_settings: Any = None
+        self._fingerprint = digest(plan_checks.fingerprint(plan.graph))
+        self._stale: str | None = None  # why the last search failed, if the key was there
+        self._own_seconds = 0.0
+        self._written: set[str] = set()
+
+    def find(self, key: Any, functions: tuple[Any, ...]) -> TracedCall | None:
+        self._stale = None
+        for number in reversed(self._variants(key)):
+            call = self.calls[number][2]
+            stale = call.effects.stale() if same(call.functions, functions) else "a function that is an argument"
+            if stale is None:
+                return remember(self.calls, number, self.calls[number], _PROGRAMS_KEPT)[2]
+            self._stale = self._stale or stale
+        return None
+
+    def _variants(self, key: Any) -> list[int]:
+        mark = hash(key)
+        return [number for number, (its_mark, its_key, _) in self.calls.items() if its_mark == mark and its_key == key]
+
+    def add(
+        self, key: Any, functions: tuple[Any, ...], model: nn.Module, arguments: Arguments, training: bool
+    ) -> TracedCall:
+        """Trace the one-device `model` on the stand-ins in `arguments`. Every rank calls it."""
+        start = time.perf_counter()
+        with self.ranks.together():
+            recording, graph = self._trace(model, arguments, training)
+            effects, fingerprint = recording.effects(), digest(plan_checks.fingerprint(graph))
+            plan = self._plan_for(graph, fingerprint)
+        values = digest([zlib.crc32(data) for data in graph.constants.values()])
+        fix = (
+            "Build the same model, with the same settings and frozen weights, on every rank. If the forward draws from "
+            "Python's or numpy's generator, seed those alike on all ranks, or draw with torch."
+        )
+        self.ranks.require_same("the model's graph", f"{len(graph.nodes)} nodes ({fingerprint:x}, {values:x})", fix)
+        step = AutogradProgram(plan, self.ranks, recording.differentiable, self.communication)
+        dims = _batch_dims(graph)
+        call = TracedCall(step, recording.output, recording.losses, dims, effects, recording.carried, functions)
+        for number in self._variants(key)[: 1 - _VARIANTS_KEPT]:
+            del self.calls[number]
+        remember(self.calls, id(call), (hash(key), key, call), _PROGRAMS_KEPT)
+        self._count(arguments, time.perf_counter() - start)
+        self._written = {place.name for place, _ in effects.writes}
+        return call
+
+    def _trace(self, model: nn.Module, arguments: Arguments, training: bool) -> tuple[LiveRecording, Graph]:
+        planned = self.plan.graph
+        plan_checks.check_state(model, planned, buffers=False)
+        check_placements(model, self.layouts, self.ranks.mesh)
+        dtype = planned.call.compute_dtype
+        recording = LiveRecording(model, torch_dtype(dtype) if dtype else None, planned.call.rewrites)
+        recording.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
+        graph = recording.graph({name: planned.inputs[name].batch_dim for name in recording.inputs})
+        same_arguments = (graph.inputs.keys(), graph.call.arguments) == (planned.inputs.keys(), planned.call.arguments)
+        as_given = not (self._stale or self._written or recording.state.drew)
+        if same_arguments and as_given and settings_of(model) == self.first_settings:
+            if _is_the_captured_call(graph, planned):
+                plan_checks.check_forward(graph, planned)
+            plan_checks.check_trained(graph, planned)
+        return recording, graph
+
+    def _plan_for(self, graph: Graph, fingerprint: int) -> Plan:
+        planned = self.plan.graph
+        as_planned = all(self.layouts[name] == self.plan.layout(p.node) for name, p in planned.parameters.items())
+        if fingerprint == self._fingerprint and as_planned:
+            values = {graph.nodes[node].name: data for node, data in graph.constants.items()}
+            constants = {node.id: values[node.name] for node in planned.nodes if node.op == "constant"}
+            return replace(self.plan, graph=replace(planned, constants=constants))
+        plan = transfer(self.plan, graph, self.layouts)
+        room.check_call(self.plan, plan)
+        return plan
+
+    def _count(self, arguments: Arguments, seconds: float) -> None:
+        """Warn once of a model that is traced again and again. A short program may, if its own forward is the cause."""
+        if self._stale in self._written or (self._stale and self._stale.startswith("an iterator")):
+            is_due = self._own_seconds < _SLOW <= self._own_seconds + seconds and self.counts.total() > 0
+            self._own_seconds += seconds
+        else:
+            shapes: list[Any] = []
+            map_tensors(lambda name, tensor: shapes.append((name, tensor.shape)) or tensor, "", arguments)
+            self.counts[tuple(shapes)] += 1
+            is_due = self.counts[tuple(shapes)] == _MANY_TRACES and not self.counts[None]
+            self.counts[None] += is_due
+        if is_due and not self.ranks.rank:
+            cause = f"{self._stale} changes" if self._stale else "an argument or a module changes, or shapes are many"
+            warn(
+                f"the model is traced again and again, which is slow, because {cause}. Make a value that changes with "
+                "each step a tensor input or a buffer, draw random numbers with torch, and pad to a multiple of 64."
+            )
+
+
+def _batch_dims(graph: Graph) -> dict[str, int | None]:
+    """An output with a row for each sample has them in order, however the model came to it."""
+    sinks = [node for node in graph.nodes if node.op == "output"]
+    dims = {name: given.batch_dim for name, given in graph.inputs.items() if given.batch_dim is not None}
+    sizes = {graph.nodes[graph.inputs[name].node].shape[dim] for name, dim in dims.items()}
+    followed = follow(graph, dims) if sinks else {}
+    return {
+        node.name: 0 if (dim := followed[node.name].dim) is None and sizes.intersection(node.shape[:1]) else dim
+        for node in sinks
+    }
+
+
+def _keeps_outputs(graph: Graph) -> bool:
+    return {"loss", "output"} <= {node.op for node in graph.nodes}
+
+
+def _is_the_captured_call(traced: Graph, planned: Graph) -> bool:
+    def call(graph: Graph) -> object:
+        shapes = {name: graph.nodes[given.node].shape for name, given in graph.inputs.items()}
+        return shapes, graph.call.mode, graph.training
+
+    return call(traced) == call(planned)
