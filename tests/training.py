@@ -1,8 +1,11 @@
 """What the tests of training share. A check runs on every rank, beside plain PyTorch on the whole batch."""
 
+import copy
+import traceback
 import warnings
 from functools import partial
 
+import pytest
 import torch
 import torch._dynamo
 import transformers
@@ -12,7 +15,7 @@ from torch.distributed.tensor import DTensor
 import explorer
 import explorer.training.export  # the ranks are forked after this module is imported, so they share its imports
 from explorer.runtime.launch.spawn import on_ranks
-from tests.helpers import TOLERANCE
+from tests.helpers import TOLERANCE, h100s
 
 LLAMA = {
     "vocab_size": 61,
@@ -102,3 +105,20 @@ def assert_same_state(model, reference):
     assert list(ours) == list(theirs)
     for name, tensor in ours.items():
         torch.testing.assert_close(whole(tensor).detach(), theirs[name].detach(), rtol=0, atol=0, msg=name)
+
+
+def sharded(model, *args, mesh=(2,), recipe="fsdp", capture=None, **options):
+    """A copy of the model under a plan for these ranks, which is made here."""
+    graph = explorer.capture(model, args, **capture or {})
+    return explorer.parallelize(copy.deepcopy(model), explorer.solve(graph, h100s(*mesh), recipe=recipe, **options))
+
+
+def each_case(cases, check):
+    """Run `check(*case)` for each, and name all that fail."""
+    failures = []
+    for name, case in cases.items():
+        try:
+            check(*case if isinstance(case, tuple) else (case,))
+        except (Exception, pytest.fail.Exception):
+            failures.append(f"{name}: {traceback.format_exc(limit=-3)}")
+    assert not failures, "\n".join(failures)

@@ -20,7 +20,7 @@ class Effects:
     Attributes:
         stashes: The name of the graph's output for each traced tensor, by id, that the writes hold.
         originals: By id, what the trace did not make: the object itself, or the weight that it stood for.
-        by_value: Whether an equal list may take the place of one that was read. Not if the trace wrote to one.
+        containers: The ids of those that the trace wrote to.
     """
 
     reads: list[Seen]
@@ -28,23 +28,23 @@ class Effects:
     stashes: Mapping[int, str]
     originals: Mapping[int, Any]
     repeatable: bool
-    by_value: bool
+    containers: set[int]
 
     @classmethod
     def of(cls, state: PythonState, stashes: Mapping[int, str], weights: Mapping[int, Tensor]) -> "Effects":
-        read, originals = {id(place) for place, _ in state.reads}, {**state.objects, **weights}
-        by_value = not any(id(place) in read for place, _ in state.writes)
+        originals = {**state.objects, **weights}
+        containers = {id(place.container) for place, _ in state.writes if place.container is not None}
         held = [id(leaf) for _, value in state.writes for leaf in _leaves(value, originals)]
         originals = {key: originals[key] for key in held if key in originals}
         stashes = {key: stashes[key] for key in held if key in stashes}
-        return cls(state.reads, state.writes, stashes, originals, state.repeatable, by_value)
+        return cls(state.reads, state.writes, stashes, originals, state.repeatable, containers)
 
     def stale(self) -> str | None:
         """The name of something that the trace read, and that is no longer as it was."""
         if not self.repeatable:
             return "an iterator, or an unseeded random generator"
         for place, value in self.reads:
-            if (now := place.get()) is not value and not same(value, now, self.by_value):
+            if (now := place.get()) is not value and not same(value, now, self.containers):
                 return place.name
         return None
 
@@ -69,9 +69,9 @@ def stashed(state: PythonState) -> Iterator[tuple[Place, Tensor, bool]]:
     A tensor with a gradient is among them only then. Most are a layer's loss term that the same forward has added up,
     and to return them would change the program that was planned.
     """
-    places, names = {id(place) for place, _ in state.reads}, {place.name for place, _ in state.reads}
+    read = {place.name for place, _ in state.reads}
     for place, value in state.changes():
-        carried = place.name.endswith("._buffers") or (place.name in names and id(place) not in places)
+        carried = place.name.endswith("._buffers") or (place.name in read and place.container is None)
         for leaf in _leaves(value, state.objects):
             if isinstance(leaf, Tensor) and id(leaf) not in state.objects and (carried or not leaf.requires_grad):
                 yield place, leaf, carried

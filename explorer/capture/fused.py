@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from explorer.capture.recorder import Recorder
+from explorer.errors import ExplorerError
 from explorer.graph import ops
 from explorer.graph.bands import band_of
 from explorer.graph.dtypes import dtype_name
@@ -35,8 +36,9 @@ class _Matmul(Function):
         a, b = ctx.saved_tensors
         left, right, out = ctx.equation.replace("->", ",").split(",")
         _, _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
-        grad_b = _contract(ctx.recorder, f"{out},{left}->{right}", grad, a) if needs_b else None
-        grad_a = _contract(ctx.recorder, f"{out},{right}->{left}", grad, b) if needs_a else None
+        contract = _Matmul.apply if torch.is_grad_enabled() else _contract  # as under create_graph=True
+        grad_b = contract(ctx.recorder, f"{out},{left}->{right}", grad, a, None) if needs_b else None
+        grad_a = contract(ctx.recorder, f"{out},{right}->{left}", grad, b, None) if needs_a else None
         return None, None, grad_a, grad_b, grad.sum_to_size(ctx.bias_shape) if needs_bias else None
 
 
@@ -106,6 +108,14 @@ def bilinear(recorder: Recorder, a: Tensor, b: Tensor, weight: Tensor, bias: Ten
     return _Matmul.apply(recorder, f"{lead}nm,{lead}m->{lead}n", half, b, bias)
 
 
+def _check_first_derivative(recorder: Recorder, op: str) -> None:
+    if torch.is_grad_enabled() and recorder.has_backward:
+        raise ExplorerError(
+            f"create_graph=True asks for a second derivative of {op}, and its fused kernel has none. "
+            "Write that op out with matmuls and elementwise ops."
+        )
+
+
 class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, options: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
@@ -119,6 +129,7 @@ class _Attention(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _check_first_derivative(ctx.recorder, "attention")
         q, k, v, mask = ctx.saved_tensors
         wanted = [q, k, v, mask] if ctx.needs_input_grad[5] else [q, k, v]
         args = {"grad": grad, "query": q, "key": k, "value": v, "mask": mask, "out": ctx.out, "lse": ctx.lse}
@@ -194,6 +205,7 @@ class _Norm(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        _check_first_derivative(ctx.recorder, ops.short_name(ctx.op))
         x, weight, bias = ctx.saved_tensors
         mask = [True, *ctx.needs_input_grad[5:]]
         args = {"grad": grad, "x": x, "weight": weight, "statistics": ctx.statistics, "output_mask": mask}

@@ -5,7 +5,7 @@ import numbers
 import random
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class Place(NamedTuple):
     name: str
     get: Callable[[], Any]
     put: Callable[[Any], object]
+    container: Any = None  # the list or array, if the place is its contents
 
 
 def entry(name: str, table: dict[str, Any], key: str) -> Place:
@@ -74,14 +75,16 @@ def contents(name: str, container: Any) -> Place:
         else:
             (kind.update if kind is set else kind.extend)(container, items)
 
-    return Place(name, lambda: tuple((kind.items if isinstance(container, dict) else kind.__iter__)(container)), put)
+    return Place(
+        name, lambda: tuple((kind.items if isinstance(container, dict) else kind.__iter__)(container)), put, container
+    )
 
 
 def elements(name: str, array: np.ndarray) -> Place:
     def put(data: bytes) -> None:
         array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
-    return Place(name, array.tobytes, put)
+    return Place(name, array.tobytes, put, array)
 
 
 def tensor_values(name: str, tensor: torch.Tensor) -> Place:
@@ -107,21 +110,21 @@ def generator_state(name: str, generator: Any) -> Place | None:
     return attribute(name, generator.bit_generator, "state") if isinstance(generator, np.random.Generator) else None
 
 
-def same(a: Any, b: Any, by_value: bool = True) -> bool:
-    """Whether code that is given `b` in place of `a` does the same. Without `by_value`, two equal lists differ."""
+def same(a: Any, b: Any, written: Collection[int] = ()) -> bool:
+    """Whether code that is given `b` in place of `a` does the same. `written` containers, by id, have no equal."""
     if a is b:
         return True
-    if type(a) is not type(b):
+    if type(a) is not type(b) or id(a) in written:
         return False
     if isinstance(a, (*ATOMS, MethodType, BuiltinMethodType, frozenset)):
         return bool(a == b or (a != a and b != b))
-    if isinstance(a, tuple) or (by_value and type(a) is list):
-        return len(a) == len(b) and all(x is y or same(x, y, by_value) for x, y in zip(a, b, strict=True))
+    if isinstance(a, tuple) or type(a) is list:
+        return len(a) == len(b) and all(x is y or same(x, y, written) for x, y in zip(a, b, strict=True))
     if isinstance(a, FunctionType):
-        return a.__code__ is b.__code__ and same(captured(a), captured(b), by_value)
-    if by_value and type(a) is dict:
-        return same(tuple(a.items()), tuple(b.items()))
-    if by_value and isinstance(a, np.ndarray):
+        return a.__code__ is b.__code__ and same(captured(a), captured(b), written)
+    if type(a) is dict:
+        return same(tuple(a.items()), tuple(b.items()), written)
+    if isinstance(a, np.ndarray):
         return a.dtype == b.dtype and np.array_equal(a, b)
     return isinstance(a, weakref.ref | Escaped)
 

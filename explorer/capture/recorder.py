@@ -43,6 +43,7 @@ class Recorder(TorchDispatchMode):
         self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}  # holding the tensor keeps its id taken
         self._outside: list[tuple[torch.Tensor, Value]] = []
         self._paused = False
+        self.has_backward = False
         self.generators: list[torch.Generator] = []  # that random ops were given
         self.reseeded = False  # whether torch's own generator was seeded before a random op
         self._random_state = torch.get_rng_state()

@@ -100,7 +100,7 @@ class Recording:
         named = dict(zip(positional_names(self.model, len(args)), args, strict=True))
         arguments, mode = call_text(named | kwargs), mode_of(self.model)
         fused = _selected(FUSED, self.rewrites)
-        self.state = PythonState(self.model)
+        self.state, self.recorder.has_backward = PythonState(self.model), training
         with (
             self._closing(),
             self.state.watching(loss_fn, *callables_in(named | kwargs)),

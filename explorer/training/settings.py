@@ -27,6 +27,8 @@ def structure_of(model: nn.Module) -> tuple[Any, ...]:
 def settings_of(model: nn.Module) -> tuple[Any, ...]:
     """A summary of all attributes. While it holds, a forward that differs from the plan's is of another model."""
     attributes = [item for module in model.modules() for key, item in vars(module).items() if key != "training"]
+    kinds = dict.fromkeys(kind for module in model.modules() for kind in type(module).__mro__)
+    attributes += [item for kind in kinds for key, item in vars(kind).items() if key[:2] != "__"]
     return structure_of(model), [_summary(item, _DEPTH) for item in attributes]
 
 
@@ -39,8 +41,9 @@ def _summary(item: Any, depth: int) -> Any:
         return hash(tensor_values("", item).get())
     if isinstance(item, Tensor | nn.Module):
         return None
-    if is_record(item) and not isinstance(item, dict):
-        item = getattr(item, "__dict__", item)
+    if depth and is_record(item) and not isinstance(item, dict | list):
+        state = object.__getstate__(item)  # with slots, a pair of dicts
+        item = [value for part in (state if isinstance(state, tuple) else [state]) for value in (part or {}).values()]
     if depth and isinstance(item, list | tuple | dict) and len(item) <= _MOST_ITEMS:
         return [_summary(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item)]
     return id(item)
