@@ -18,7 +18,7 @@ from torch import nn
 import explorer
 from explorer import ExplorerError
 from explorer.graph import Node
-from tests.helpers import h100s
+from tests.helpers import Step, h100s
 from tests.training import assert_close, assert_same_step, call, check_on, each_case, programs_of, sharded
 
 X = torch.linspace(-2, 2, 24).view(4, 6).sin()
@@ -94,6 +94,11 @@ def counts_in_a_record(m, h):
     return h * m.t.scale
 
 
+def counts_in_an_array(m, h):
+    m.t += 1
+    return h * torch.tensor(m.t, dtype=torch.float32)
+
+
 def remembers(m, h):
     m.t.append(len(m.t) + 1)
     return h * sum(m.t)
@@ -158,6 +163,7 @@ def changed_by_the_forward():
     return {
         "counter": Net(counts, t=0),
         "record": Net(counts_in_a_record, t=Settings()),
+        "array": Net(counts_in_an_array, t=np.zeros(8)),
         "list": Net(remembers, t=[]),
         "tensor": Net(averages, t=torch.zeros(8)),
         "tensor in place": Net(averages_in_place, t=torch.zeros(8)),
@@ -299,6 +305,10 @@ def what_no_graph_can_do_is_refused():
         "ranks apart": (Net(lambda m, h: h * m.t, t=torch.full((8,), 1.0 + dist.get_rank())), "the model's graph"),
     }
     each_case(cases, refused)
+    model = sharded(Net(lambda m, h: h if m.a.weight.grad is None else 2 * h), X)
+    call(model, X).backward()
+    with pytest.raises(ExplorerError, match=r"reads the gradient of 'a\.weight'"):
+        call(model, X)
 
 
 def penalizes_a_slope(m, h):
@@ -307,8 +317,9 @@ def penalizes_a_slope(m, h):
 
 
 def second_derivatives():
-    reference = Net(penalizes_a_slope)
-    assert_same_step(sharded(reference, X), reference, lambda m: call(m, X))
+    for inner in (penalizes_a_slope, lambda m, h: torch.func.grad(lambda v: m.b(v).tanh().sum())(h)):
+        reference = Net(inner)
+        assert_same_step(sharded(reference, X), reference, lambda m: call(m, X))
     for inner in (lambda h: F.rms_norm(h, (8,)), lambda h: F.scaled_dot_product_attention(*[h[None]] * 3)):
         net = Net(lambda m, h: h + torch.autograd.grad(inner(h).sin().sum(), h, create_graph=True)[0])  # noqa: B023
         with pytest.raises(ExplorerError, match="second derivative"):
@@ -326,6 +337,53 @@ def second_derivatives():
     for transformed in (torch.func.grad(model), torch.func.vmap(model), torch.func.jacrev(model)):
         with pytest.raises(ExplorerError, match=r"torch\.func"):
             transformed(share)
+
+
+def drawn_effects_match_or_are_refused(seeds):
+    """Chains of layers with effects, in changing modes, while the loop changes one of them."""
+    outcomes = []
+    for seed in seeds:
+        draw = random.Random(seed)
+        layers = [*changed_by_the_forward().values(), Net(stashes), Net(sums_its_own_terms, t=[])]
+        layers = draw.sample(layers, draw.randint(1, 2))
+        changed, change = draw.choice([*changed_by_the_loop().values()])
+        layers += [changed, Net(assigns_data)][: 1 + (draw.random() < 0.15)]
+        reference = Step(lambda m, x: sum(layer(x) for layer in m.layers), layers=nn.ModuleList(layers))
+        try:
+            model = sharded(reference, X)
+            for step in range(4):
+                scale, evaluates, changes = draw.choice((1, 2)), draw.random() < 0.25, step and draw.random() < 0.5
+
+                def loss_of(each):
+                    random.seed(step), np.random.seed(step)  # noqa: B023
+                    if changes:  # noqa: B023
+                        change(each.layers[layers.index(changed)], step)  # noqa: B023
+                    return call(each, scale * X)  # noqa: B023
+
+                if evaluates:
+                    with torch.no_grad():
+                        assert_close(loss_of(model), loss_of(reference))
+                else:
+                    assert_same_step(model, reference, loss_of)
+            outcomes.append(True)
+        except ExplorerError:
+            outcomes.append(False)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert sum(outcomes) > len(outcomes) / 2
+
+
+def a_few_drawn_effects():
+    drawn_effects_match_or_are_refused(range(10))
+
+
+def many_drawn_effects():
+    drawn_effects_match_or_are_refused(range(10, 150))
+
+
+@pytest.mark.sweep
+def test_many_drawn_effects():
+    check_on(2, many_drawn_effects)
 
 
 def traces_are_freed():
@@ -351,6 +409,7 @@ def test_effects_on_two_ranks():
         stashed_tensors_are_right_or_refused,
         what_no_graph_can_do_is_refused,
         second_derivatives,
+        a_few_drawn_effects,
         traces_are_freed,
     )
 

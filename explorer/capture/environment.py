@@ -20,6 +20,7 @@ from explorer.errors import ExplorerError
 
 _ONE_AT_A_TIME = threading.RLock()
 _DATA: Any = vars(torch._C.TensorBase)["data"]
+_GET_GRAD = vars(torch._C.TensorBase)["grad"].__get__
 _SET_DATA, _DETACHING = _DATA.__set__, (_DATA.__get__, torch.Tensor.detach, torch.detach)
 
 
@@ -148,6 +149,8 @@ class _StandIns(TorchFunctionMode):
             return self._swap(args[0])
         if func is torch.device:
             return func(*args, **kwargs or {})
+        if func == _GET_GRAD:
+            self.recorder.gradients_read.add(id(self._swap(args[0])))
         if func == _SET_DATA:
             return self._assign_data(*self._swap(args))
         if func in _DETACHING and (tensor := self._swap(args[0])).requires_grad and not self.recorder.holds(tensor):

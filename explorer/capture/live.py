@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from explorer.capture.effects import Effects, stashed
-from explorer.capture.places import Place
+from explorer.capture.places import Place, attribute
 from explorer.capture.python_state import Seen
 from explorer.capture.recording import Recording
 from explorer.errors import ExplorerError
@@ -30,6 +30,14 @@ class LiveRecording(Recording):
         self._writes: list[Seen] = []
 
     def declare_updates(self) -> None:
+        for name, parameter in self.parameters.items():
+            if id(self.fakes[name]) in self.recorder.gradients_read:
+                if parameter.grad is not None:
+                    raise ExplorerError(
+                        f"the forward reads the gradient of {name!r}, which a graph does not have. Read it in your "
+                        "loop, and pass what the forward needs as an input."
+                    )
+                self.state.reads.append((attribute(f"{name}.grad", parameter, "grad"), None))
         super().declare_updates()
         if self.recorder.reseeded or any(id(each) not in self.state.objects for each in self.recorder.generators):
             raise ExplorerError(

@@ -44,9 +44,10 @@ class Recorder(TorchDispatchMode):
         self._outside: list[tuple[torch.Tensor, Value]] = []
         self._paused = False
         self.has_backward = False
+        self.gradients_read: set[int] = set()  # the ids of the tensors whose `.grad` was read
         self.generators: list[torch.Generator] = []  # that random ops were given
         self.reseeded = False  # whether torch's own generator was seeded before a random op
-        self._random_state = torch.get_rng_state()
+        self._random_state, self._cached = torch.get_rng_state(), len(FakeTensorMode.cache)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -106,6 +107,8 @@ class Recorder(TorchDispatchMode):
             if tensor.requires_grad and not tensor._is_view():  # a write in place has tied it to the trace
                 tensor.detach_()
         torch.set_rng_state(self._random_state)
+        while len(FakeTensorMode.cache) > self._cached:  # torch would keep an entry for each op and shape, for good
+            FakeTensorMode.cache.popitem()
         vars(self).update(_slots={}, _outside=[], constants={}, builder=None, fake_mode=None)
 
     def _constant(self, tensor: torch.Tensor) -> Slot:
@@ -128,7 +131,9 @@ class Recorder(TorchDispatchMode):
         if self._paused or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # torch.tensor([...]) inside the model
-            return self.tensor_for(self._constant(args[0]).value)
+            with _disable_current_modes():  # it may share the memory of an array that changes
+                constant = args[0].clone()
+            return self.tensor_for(self._constant(constant).value)
         if func is aten._local_scalar_dense.default:
             return known_scalar(self.builder, self.read(args[0]), self.constants)
         named = _by_name(func, args, kwargs)

@@ -1,13 +1,15 @@
 """What `parallelize` costs: in a step, at a new shape, and in host memory as it loads, initializes and exports.
 
-python -m tests.benchmarks.training [step] [shapes] [memory]
+python -m tests.benchmarks.training [step] [shapes] [memory] [long_run]
 """
 
 import gc
+import random
 import re
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -56,16 +58,36 @@ def shapes():
         )
 
 
+def _status(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _long_run():
+    eager, draw, sizes = llama(num_hidden_layers=4), random.Random(0), []
+    plan = explorer.solve(explorer.capture(eager, (), tokens(0, 2, 302)), h100s(1))
+    model = explorer.parallelize(eager, plan)
+    for done in range(1, 2001):
+        with warnings.catch_warnings(action="ignore", category=explorer.ExplorerWarning):
+            model(**tokens(0, 2, draw.randrange(2, 302))).loss.backward()
+        model.zero_grad()
+        if done % 250 == 0:
+            gc.collect()
+            sizes.append(_status("VmRSS"))
+    return sizes
+
+
+def long_run():
+    (sizes,) = check_on(1, _long_run)
+    print("resident MiB after every 250 of 2,000 steps of 300 lengths:", *(size >> 20 for size in sizes))
+    print(f"at the end, {sizes[-1] / sizes[1]:.3f} of that after 500 steps")
+
+
 def _growth(work):
     """The result, and how far this process's resident memory rose meanwhile. Linux only."""
-
-    def status(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    return work(), status("VmHWM") - before
+    before = _status("VmRSS")
+    return work(), _status("VmHWM") - before
 
 
 def _memory(plan, config, checkpoint, folder):
@@ -87,5 +109,5 @@ def memory():
 if __name__ == "__main__":
     from tests.benchmarks import training  # the ranks can't import functions from __main__
 
-    for part in sys.argv[1:] or ("step", "shapes", "memory"):
+    for part in sys.argv[1:] or ("step", "shapes", "memory", "long_run"):
         getattr(training, part)()
