@@ -1,12 +1,15 @@
 """`python -m explorer`. Each command has a module."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
 import explorer
 from explorer.cli import calibrate, clusters, plan, replay
 from explorer.errors import ExplorerError
+
+_NOT_FLAGS = {"model", "modules", "plan", "run"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,6 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _as_flags(message: str, args: argparse.Namespace) -> str:
+    """The library's errors name Python's arguments, so this gives the command's own option for each."""
+    named = dict.fromkeys(re.findall(r"(?<![\w./'-])(?:[a-z]+_[a-z_]+\b|[a-z]+(?==))", message))
+    flags = {name: f"--{name.replace('_', '-')}" for name in named if name in vars(args).keys() - _NOT_FLAGS}
+    return ", ".join(f"{name} is {flag}" for name, flag in flags.items() if flag not in message)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):
@@ -28,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return args.run(args)
     except ExplorerError as error:
         print(f"error: {error}", file=sys.stderr)
+        if flags := _as_flags(str(error), args):
+            print(f"  From a shell, {flags}.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,10 @@ from explorer import deferred
 from explorer.hardware import Cluster
 from explorer.plan.plan import Plan
 from explorer.plan.summary import rates
+from explorer.plan.summary.batch import sample_size
+from explorer.plan.summary.headline import step_settings
+from explorer.plan.summary.sentence import listed
+from explorer.plan.summary.verdict import error_of, is_tie
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:
@@ -34,6 +40,32 @@ class Offer:
         return f"{cluster.n_gpus} × {cluster.gpu.name}{network}"
 
 
+def _step_time(offer: Offer) -> float | None:
+    return offer.plan and offer.plan.step_time
+
+
+def _step_cost(offer: Offer) -> float | None:
+    """In proportion to the cost of any run."""
+    return offer.plan.step_time * offer.cluster.n_gpus * offer.price if offer.plan and offer.price else None
+
+
+def _gpu_time(offer: Offer) -> float | None:
+    return offer.plan and offer.plan.step_time * offer.cluster.n_gpus
+
+
+_MEASURES: dict[str, Callable[[Offer], float | None]] = {
+    "step_time": _step_time,
+    "gpu_hours": _gpu_time,
+    "cost": _step_cost,
+}
+# What may tell apart two offers of one name.
+_DETAILS: tuple[Callable[[Offer], str], ...] = (
+    lambda offer: f"{offer.cluster.gpus_per_node} a node",
+    lambda offer: f"link {(offer.cluster.link or offer.cluster.gpu.link) / 1e9:g} GB/s",
+    lambda offer: f"at {_price(offer.price)}" if offer.price else "no price",
+)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ClusterComparison:
     """One job on several clusters.
@@ -50,12 +82,75 @@ class ClusterComparison:
     def plans(self) -> list[Plan | None]:
         return [offer.plan for offer in self.offers]
 
+    @property
+    def names(self) -> list[str]:
+        """A different one for each offer: its own, with what sets it apart from its namesakes, or else its number."""
+        names = []
+        for offer in self.offers:
+            namesakes = [other for other in self.offers if other.name == offer.name]
+            details = [detail(offer) for detail in _DETAILS if len(set(map(detail, namesakes))) > 1]
+            names.append(", ".join([offer.name, *details]))
+        counts = Counter(names)
+        return [f"{name} (#{number})" if counts[name] > 1 else name for number, name in enumerate(names, 1)]
+
+    @property
+    def criterion(self) -> str:
+        """What `chosen` is least in: "cost" if every cluster that fits has a price, and else "step_time"."""
+        return "cost" if all(offer.price for offer in self.offers if offer.plan) else "step_time"
+
+    @property
+    def chosen(self) -> int | None:
+        """The index of the cheapest offer, or of the fastest where a price is missing. None if none fits."""
+        return next(iter(self.leaders(self.criterion)), None)
+
+    def leaders(self, measure: str) -> list[int]:
+        """The index of the offer with the least "step_time", "gpu_hours" or "cost", and then those tied with it.
+
+        A tie is a difference within the typical error. Two offers of one cluster err alike, so they tie only if equal.
+        """
+        rows = [(_MEASURES[measure](offer), index, offer.plan) for index, offer in enumerate(self.offers)]
+        ranked = sorted((value, index, plan) for value, index, plan in rows if plan and value is not None)
+        if not ranked:
+            return []
+        least, _, best = ranked[0]
+        return [
+            index
+            for value, index, plan in ranked
+            if is_tie(value, least, 0 if plan.cluster == best.cluster else max(plan.typical_error, best.typical_error))
+        ]
+
+    @property
+    def job(self) -> str:
+        """What was compared: the batch, the length of a sample and of the run, and the dtypes."""
+        plan = next(filter(None, self.plans), None)
+        size = sample_size(plan.graph) if plan else ""
+        text = f"a global batch of {self.global_batch:,} samples {size}".rstrip()
+        if length := self.tokens or self.samples:
+            text += f", in a run of {length:,.0f} {'tokens' if self.tokens else 'samples'}"
+        return f"{text} ({step_settings(plan)})" if plan else text
+
+    @property
+    def verdicts(self) -> list[str]:
+        """A sentence on the fastest offer and one on the cheapest, with their ties."""
+        names, sentences = self.names, []
+        for measure, word in (("step_time", "Fastest"), ("cost", "Cheapest")):
+            if leaders := self.leaders(measure):
+                first, *tied = (names[index] for index in leaders)
+                error = error_of(*filter(None, (self.plans[index] for index in leaders)))
+                tie = f" It is tied with {listed(tied)}, within the typical error of {error}." if tied else ""
+                unpriced = " of those with a price" * (measure == "cost" != self.criterion)
+                sentences.append(f"{word}{unpriced}: {first}.{tie}")
+        return sentences
+
     def table(self) -> "pd.DataFrame":
         """A row of predictions for each cluster. `batch_size` is that of one micro-step over all GPUs, and `headroom`
-        is the GPU's memory less the peak. What is unknown is NaN."""
+        is the GPU's memory less the peak. What is unknown is NaN. `fastest` and `cheapest` are true of ties too."""
         import pandas as pd
 
-        return pd.DataFrame([self._row(offer) for offer in self.offers])
+        table = pd.DataFrame([self._row(offer) for offer in self.offers]).assign(cluster=self.names)
+        for measure, column in (("step_time", "fastest"), ("cost", "cheapest")):
+            table[column] = table.index.isin(self.leaders(measure))
+        return table
 
     def _row(self, offer: Offer) -> dict[str, Any]:
         row: dict[str, Any] = {"cluster": offer.name, "gpus": offer.cluster.n_gpus, "fits": offer.plan is not None}
@@ -78,7 +173,7 @@ class ClusterComparison:
                 "gpu_hours": hours * plan.cluster.n_gpus,
                 "cost": hours * plan.cluster.n_gpus * (offer.price or math.nan),
             }
-        return row | {"reason": offer.reason}
+        return row | {"reason": offer.reason, "price": offer.price or math.nan}
 
     def readable(self) -> "pd.DataFrame":
         """The table as text with units, less the columns that are empty."""
@@ -95,6 +190,7 @@ class ClusterComparison:
             "headroom": ("Headroom", format_bytes),
             "days": ("Days", _number),
             "gpu_hours": ("GPU-hours", _number),
+            "price": ("Price", _price),
             "cost": ("Cost", _number),
         }
         meshes = [", ".join(f"{a}={n}" for a, n in p.cluster.mesh.items()) if p else "does not fit" for p in self.plans]
@@ -102,6 +198,9 @@ class ClusterComparison:
         for name, (title, form) in forms.items():
             if table[name].notna().any():
                 columns[title] = ["" if math.isnan(value) else form(value) for value in table[name]]
+        for measure in _MEASURES:
+            if len(tied := self.leaders(measure)) > 1 and (title := forms[measure][0]) in columns:
+                columns[title] = [f"{text} (tie)" if row in tied else text for row, text in enumerate(columns[title])]
         return pd.DataFrame(columns)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
@@ -112,9 +211,15 @@ class ClusterComparison:
         return deferred.offers_page(self).notebook_html()
 
     def __repr__(self) -> str:
-        reasons = [f"{offer.name}: {offer.reason}" for offer in self.offers if offer.reason]
-        heading = f"Predicted, not measured, for a global batch of {self.global_batch:,}:"
-        return "\n".join([heading, self.readable().to_string(index=False), *reasons])
+        reasons = [
+            f"{name}: {offer.reason}" for name, offer in zip(self.names, self.offers, strict=True) if offer.reason
+        ]
+        heading = f"Predicted, not measured, for {self.job}:"
+        return "\n".join([heading, self.readable().to_string(index=False), *self.verdicts, *reasons])
+
+
+def _price(price: float) -> str:
+    return f"{price:,.2f}" if round(price, 2) == price else f"{price:,g}"
 
 
 def _number(value: float) -> str:

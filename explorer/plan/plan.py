@@ -11,6 +11,7 @@ from explorer import deferred
 from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
 from explorer.hardware.accuracy import typical_step_error
+from explorer.hardware.fitted_work import UNFITTED_ERROR, is_like_fitted
 from explorer.notes import Note
 from explorer.plan.baseline import Baseline
 from explorer.plan.recipe import Recipe
@@ -129,8 +130,11 @@ class Plan:
 
     @property
     def typical_error(self) -> float:
-        """The relative error that predicted step times like this one have had against published runs."""
-        return typical_step_error(self.cluster)
+        """The relative error that predicted step times like this one have had against published runs.
+
+        For work unlike those runs it is assumed, and is their 90th percentile.
+        """
+        return typical_step_error(self.cluster) if is_like_fitted(self.graph, self.cluster) else UNFITTED_ERROR
 
     def layout(self, source: int) -> Layout:
         """How a parameter, buffer or input is stored, by its node."""
@@ -208,4 +212,8 @@ class Plan:
         return deferred.report_page(self, [[(self, self.baselines)]], framed=True).notebook_html()
 
     def __repr__(self) -> str:
-        return deferred.headline_text(self)
+        baselines = self.known_baselines
+        if baselines is None:
+            with suppress(ImportError):
+                baselines = deferred.headline_baselines(self)
+        return deferred.headline_text(self, baselines or ())

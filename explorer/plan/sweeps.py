@@ -10,6 +10,7 @@ from explorer import deferred
 from explorer.hardware import Cluster
 from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
+from explorer.plan.summary.verdict import mesh_ties, tied_with_fastest
 from explorer.progress import progress
 
 if TYPE_CHECKING:
@@ -75,3 +76,11 @@ class MeshComparison(Sweep):
     """The best plan on each mesh of the same GPUs, fastest first. `rejected` has the meshes with none, and why."""
 
     rejected: tuple[tuple[Cluster, str], ...] = ()
+
+    def table(self) -> "pd.DataFrame":
+        """A row of predictions for each plan. `fastest` is true of all within the typical error of the fastest."""
+        tied = tied_with_fastest(self.plans)
+        return super().table().assign(fastest=[plan in tied for plan in self.plans])
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{mesh_ties(self.plans)}".rstrip()

@@ -11,13 +11,15 @@ from explorer.hardware import Cluster
 from explorer.notes import Note
 from explorer.plan.baseline import Baseline, best_recipe
 from explorer.plan.plan import Plan, Request
+from explorer.plan.summary.nearest import nearest_of
 from explorer.plan.summary.rates import uses_tf32
+from explorer.plan.summary.verdict import is_as_good, is_compared
 from explorer.program.pricing import StepSettings
 from explorer.progress import progress
 from explorer.solver.rivals import named_recipes, state_bytes
 from explorer.solver.solve import solve_again, solve_request
 
-_ANY_BUDGET = 2**62
+ANY_BUDGET = 2**62
 
 
 def baselines_of(plan: Plan, recipe: str | None = None) -> tuple[Baseline, ...]:
@@ -40,6 +42,26 @@ def baselines_of(plan: Plan, recipe: str | None = None) -> tuple[Baseline, ...]:
     return tuple(baselines)
 
 
+def headline_baselines(plan: Plan) -> list[Baseline]:
+    """Just those that the headline's verdict turns on, so that printing a plan prices few recipes or none."""
+    if not is_compared(plan):
+        return []
+    nearest, budget = nearest_of(plan).recipe, plan.memory_budget
+    names = dict.fromkeys([nearest, *(name for name, _ in named_recipes(plan.graph, plan.cluster))])
+    baselines: list[Baseline] = []
+    for name in names:
+        if name != nearest and state_bytes(name, plan.graph, plan.cluster, plan.settings) > budget:
+            continue
+        for baseline in map(baseline_of, recipe_plans(plan, name)):
+            baselines.append(baseline)
+            if is_as_good(baseline, plan):
+                return baselines
+            is_slow = not is_as_good(replace(baseline, peak_memory=0), plan)  # and more recomputation is slower
+            if baseline.peak_memory <= budget or (is_slow and name != nearest):
+                break
+    return baselines
+
+
 def baseline_of(plan: Plan) -> Baseline:
     return Baseline(
         recipe=None if plan.request.recipe is None else str(plan.request.recipe),
@@ -50,10 +72,12 @@ def baseline_of(plan: Plan) -> Baseline:
     )
 
 
-def recipe_plans(plan: Plan) -> Iterator[Plan]:
+def recipe_plans(plan: Plan, only: str | None = None) -> Iterator[Plan]:
     """Each named recipe under each `recompute` setting, on the plan's cluster, unless it is nowhere near fitting."""
     graph, cluster = plan.graph, plan.cluster
     for recipe, recompute in named_recipes(graph, cluster):
+        if only not in (None, recipe):
+            continue
         if recipe == "fsdp" or state_bytes(recipe, graph, cluster, plan.settings) <= 2 * cluster.gpu.memory:
             if priced := _recipe_plan(graph, cluster, plan.settings, recipe, recompute):
                 yield priced
@@ -62,7 +86,7 @@ def recipe_plans(plan: Plan) -> Iterator[Plan]:
 @cached(keep=24)  # all of them, on both sides of the tf32 toggle
 def _recipe_plan(graph: Graph, cluster: Cluster, settings: StepSettings, recipe: str, recompute: str) -> Plan | None:
     """None if the recipe does not apply to this model."""
-    request = Request(memory_budget=_ANY_BUDGET, recipe=recipe, recompute=recompute, pins={}, exhaustive=False)
+    request = Request(memory_budget=ANY_BUDGET, recipe=recipe, recompute=recompute, pins={}, exhaustive=False)
     with suppress(ExplorerError):
         return solve_request(graph, cluster, settings, request)
     return None

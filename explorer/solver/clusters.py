@@ -12,7 +12,7 @@ from explorer.hardware import Cluster
 from explorer.hardware.catalogue import find_gpu
 from explorer.plan.offers import ClusterComparison, Offer
 from explorer.plan.plan import Plan
-from explorer.plan.summary.rates import tokens_in
+from explorer.plan.summary.batch import tokens_in
 from explorer.progress import progress
 from explorer.solver.solve import check_names, estimate, solve
 from explorer.solver.sweeps import meshes_of
@@ -69,7 +69,7 @@ def compare_clusters(
         if not isinstance(graph := capture_at(batch_size=batch), Graph):
             raise ExplorerError(f"capture_at returned a {type(graph).__name__}. Return what capture() returns.")
         if tokens and not tokens_in(graph):
-            raise ExplorerError("this model looks up no tokens in an embedding. Pass samples= in place of tokens=.")
+            raise ExplorerError("this model reads no sequences of tokens. Pass samples= in place of tokens=.")
         return graph
 
     offers = []
@@ -78,9 +78,8 @@ def compare_clusters(
             try:
                 offers.append(Offer(cluster, _Layouts(graph_at, cluster, global_batch, options).best(), "", price))
             except InfeasibleError as error:
-                # Its advice on the budget and the batch is of no use here.
-                lines = [line.strip() for line in str(error).splitlines() if "memory_budget" not in line]
-                offers.append(Offer(cluster, None, f"Even with a micro-batch of 1, {' '.join(lines)}", price))
+                reason = " ".join(line.strip() for line in str(error).splitlines())
+                offers.append(Offer(cluster, None, f"Even with a micro-batch of 1, {reason}", price))
             bar.advance()
     return ClusterComparison(tuple(offers), global_batch, tokens, samples)
 

@@ -3,17 +3,28 @@
 import numbers
 
 from explorer.errors import InfeasibleError
-from explorer.graph import Graph, ops
+from explorer.graph import Graph, Parameter, ops
+from explorer.hardware import GPU, Cluster
 from explorer.plan.candidate import Candidate
 from explorer.plan.plan import Request
+from explorer.plan.summary.batch import samples_in
 from explorer.program.instructions import Compute
+from explorer.solver.arguments import default_budget
 from explorer.units import format_bytes
 
 _LONG_SEQUENCE = 2048
+_NOTABLE = 0.2  # of the peak
+_WIDE = ("float32", "float64")
+_STATE = ("weights", "gradients", "optimizer")
 
 
 def infeasible(
-    graph: Graph, request: Request, smallest: Candidate, smallest_unpinned: Candidate, typed_budget: object
+    graph: Graph,
+    cluster: Cluster,
+    request: Request,
+    smallest: Candidate,
+    smallest_unpinned: Candidate,
+    typed_budget: object,
 ) -> InfeasibleError:
     need = format_bytes(smallest.peak, round_up=True)
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in smallest.simulation.peak.items() if size)
@@ -24,25 +35,86 @@ def infeasible(
     if smallest_unpinned.peak < smallest.peak:
         without = format_bytes(smallest_unpinned.peak, round_up=True)
         lines.append(f"Without the pins {', '.join(map(repr, request.pins))}, the smallest needs {without}.")
-    fixes = [f'Raise memory_budget to "{need.replace(" ", "")}"', "add GPUs"]
-    fixes += ['pass recompute="auto"'] if request.recompute != "auto" and graph.training else []
-    lines += [f"{', '.join(fixes)}, or capture a smaller batch.", _unsearched(graph, smallest)]
+    lines += [_budget(cluster.gpu, smallest), *_smaller_dtypes(graph, cluster.gpu, smallest)]
+    lines += _fixes(graph, cluster, request, smallest)
+    techniques = unsearched_savings(graph, cluster, smallest)
+    if cluster.n_gpus > 1 and _share(smallest, "buffers") >= _NOTABLE:
+        techniques.append("pipeline stages (they gather no weights)")
+    if techniques:
+        lines.append(f"These were not searched, and may make it fit: {', '.join(techniques)}.")
     return InfeasibleError("\n  ".join(lines), smallest.peak)
 
 
-def _unsearched(graph: Graph, smallest: Candidate) -> str:
-    """Techniques outside the search, so that "no plan fits" does not read as "this can't be trained"."""
-    peak = smallest.simulation.peak
-    state = sum(peak[kind] for kind in ("weights", "gradients", "optimizer")) / max(smallest.peak, 1)
+def _share(candidate: Candidate, *kinds: str) -> float:
+    peak = candidate.simulation.peak
+    return sum(peak[kind] for kind in kinds) / max(candidate.peak, 1)
+
+
+def _budget(gpu: GPU, smallest: Candidate) -> str:
+    if smallest.peak > gpu.memory:
+        return f"That is more than the GPU's {format_bytes(gpu.memory)}, so a larger budget will not do."
+    text = f'Raise memory_budget to "{format_bytes(smallest.peak, round_up=True).replace(" ", "")}"'
+    if smallest.peak > default_budget(gpu):
+        text += f", if {format_bytes(gpu.memory - smallest.peak)} is enough for the CUDA context and the allocator"
+    return f"{text}."
+
+
+def _smaller_dtypes(graph: Graph, gpu: GPU, smallest: Candidate) -> list[str]:
+    """Weights that train stay in float32, since 16 bits would lose small updates."""
+
+    def most(parameters: list[Parameter]) -> bool:
+        return sum(graph.nodes[each.node].outputs[0].numel for each in parameters) > graph.n_parameters / 2
+
+    half = "float16" if gpu.bf16_tflops is None and gpu.fp16_tflops else "bfloat16"
+    frozen = [p for p in graph.parameters.values() if p.dtype in _WIDE and not (graph.training and p.has_gradient)]
+    if most(frozen):
+        if graph.training:
+            return [f"The frozen weights are in {frozen[0].dtype}. Store them in {half}."]
+        how = f'param_dtype="{half}" in capture_hf, or model.to(torch.{half})'
+        return [f"The weights are in {frozen[0].dtype}. Store them in 16 bits: {how}."]
+    used = [p for p in graph.parameters.values() if graph.nodes[p.node].dtype in _WIDE]
+    if most(used) and _share(smallest, "activations", "buffers") >= _NOTABLE:
+        return [f'The step runs in {used[0].dtype}. Run it in 16 bits: capture with compute_dtype="{half}".']
+    return []
+
+
+def _fixes(graph: Graph, cluster: Cluster, request: Request, smallest: Candidate) -> list[str]:
+    """Only those that shrink a notable part of this peak."""
+    mesh, recipe, fixes = cluster.mesh, smallest.recipe, []
+    copies = [axis for axis in (recipe.replicate if recipe and request.recipe else ()) if mesh[axis] > 1]
+    if copies and _share(smallest, *_STATE) >= _NOTABLE:
+        fixes.append(f'The recipe copies the weights over {" and ".join(copies)}. Shard them, as recipe="fsdp" does.')
+    elif request.recipe and cluster.n_gpus > 1:
+        fixes.append("Leave out the recipe, to search other layouts.")
+    elif request.target == "fsdp2" and cluster.n_gpus > 1:
+        fixes.append('Leave out target="fsdp2", to search the layouts that stock PyTorch lacks.')
+    if _share(smallest, "activations") >= _NOTABLE:
+        is_fixed = request.recipe and recipe and (recipe.checkpoint or request.recompute == "full")
+        if graph.training and request.recompute != "auto" and not is_fixed:
+            fixes.append('Let it recompute more: pass recompute="auto".')
+        is_whole = request.recipe and samples_in(graph) <= cluster.n_gpus and not (recipe and recipe.tensor_axis)
+        if samples_in(graph) > 1 and not is_whole:
+            fixes.append(f"Capture a smaller batch{', and make it up with grad_accum' * graph.training}.")
+    if not copies:
+        fixes.append("Use more GPUs, or larger ones.")
+    return fixes
+
+
+def unsearched_savings(graph: Graph, cluster: Cluster, candidate: Candidate) -> list[str]:
+    """The techniques outside the search that would shrink a notable part of this peak."""
+    state, activations = _share(candidate, *_STATE), _share(candidate, "activations")
     longest = max((n.operand("key").shape[2] for n in graph.nodes if n.op == ops.ATTENTION), default=0)
-    techniques = [
-        f"offloading (weights, gradients and optimizer state are {state:.0%} of the peak)",
-        "pipeline stages",
-        "ring attention" + (f" (sequences are {longest:,} long)" if longest >= _LONG_SEQUENCE else ""),
-        "a chunked loss" + (" (the logits are the largest activation)" if _logits_are_largest(graph, smallest) else ""),
-    ]
-    listed = ", ".join(techniques if state > 0.5 else techniques[::-1])
-    return f"This does not mean that the model can't run here. These were not searched, and may help: {listed}."
+    held = "weights, gradients and optimizer state" if graph.training else "weights"
+    techniques = {
+        f"offloading ({held} are {state:.0%} of the peak)": state >= _NOTABLE,
+        "a chunked loss (the logits are the largest activation)": (
+            activations >= _NOTABLE and _logits_are_largest(graph, candidate)
+        ),
+        f"ring attention (sequences are {longest:,} long)": (
+            cluster.n_gpus > 1 and activations >= _NOTABLE and longest >= _LONG_SEQUENCE
+        ),
+    }
+    return [technique for technique, helps in techniques.items() if helps]
 
 
 def _logits_are_largest(graph: Graph, candidate: Candidate) -> bool:

@@ -8,12 +8,15 @@ from explorer.hardware.accuracy import extrapolations
 from explorer.hardware.work import FLOP_COUNTS
 from explorer.notes import Note
 from explorer.plan.candidate import Candidate
+from explorer.plan.summary.sentence import listed
 from explorer.program.instructions import Compute, Convert
-from explorer.program.simulator import Simulation
+from explorer.program.simulator import Event, Simulation
 from explorer.sharding.signature import rule_for
+from explorer.solver.infeasible import unsearched_savings
 from explorer.units import format_bytes, format_time
 
 _DOMINANT = 0.3  # of the step spent waiting for communication
+_TIGHT = 0.9  # of the budget
 _TF32_OPS = ops.CONVOLUTIONS | {ops.MATMUL, ops.GROUPED_MATMUL, ops.ATTENTION}
 
 
@@ -21,7 +24,7 @@ def notes_for(graph: Graph, cluster: Cluster, budget: int, candidate: Candidate)
     return (
         *_unknown_ops(graph, candidate.simulation),
         *candidate.notes,
-        *_communication_notes(cluster, candidate),
+        *_communication_notes(graph, cluster, budget, candidate),
         *_hardware_notes(graph, cluster, budget),
     )
 
@@ -78,13 +81,38 @@ def _hardware_notes(graph: Graph, cluster: Cluster, budget: int) -> list[Note]:
     return notes
 
 
-def _communication_notes(cluster: Cluster, candidate: Candidate) -> list[Note]:
+def _communication_notes(graph: Graph, cluster: Cluster, budget: int, candidate: Candidate) -> list[Note]:
+    """What most of the waiting is for, and what would cut just that."""
     if (share := candidate.simulation.exposed_comm_time / (candidate.time or 1)) < _DOMINANT:
         return []
-    where = "across nodes" if cluster.n_gpus > cluster.gpus_per_node else "between GPUs"
+    waits: dict[str, float] = defaultdict(float)
+    network = wide = 0.0
+    for event in candidate.simulation.events:
+        if event.task.link and event.exposed:
+            waits[cargo := _cargo(graph, candidate, event)] += event.exposed
+            network += event.exposed * (event.task.link == "network")
+            wide += event.exposed * (cargo == "gradients" and getattr(event.instruction, "wire_dtype", "") == "float32")
+    whole = sum(waits.values())
+    crosses, of_activations = network > whole / 2, waits["activations"] > whole / 2
+    cargoes = ["activations"] if of_activations else [c for c in ("weights", "gradients") if waits[c] >= whole / 10]
+    fixes = ["less tensor or sequence parallelism" if of_activations else "a larger micro-batch"]
+    fixes += ['reduce_dtype="bf16"'] * (wide >= whole / 4)
+    is_tight = candidate.peak >= _TIGHT * budget
+    fixes += ["a larger budget"] * (is_tight and candidate.gap is not None)
+    fixes += ["a faster network" if crosses else "fewer GPUs"]
     text = (
-        f"The GPUs wait for communication for {share:.0%} of the predicted step. These were not searched, and may "
-        f"help: pipeline stages, which send only activations {where}; ring attention, which overlaps a split "
-        "sequence's traffic; offloading or a chunked loss, which free memory for a larger batch or for less sharding."
+        f"The GPUs wait for {share:.0%} of the predicted step, mostly for {listed(cargoes)} sent "
+        f"{'across nodes' if crosses else 'inside a node'}. These may help: {', '.join(fixes)}."
     )
-    return [Note(text, "communication_bound")]
+    unsearched = ["pipeline stages", *(unsearched_savings(graph, cluster, candidate) if is_tight else ())]
+    return [Note(f"{text} Not searched, and may help too: {', '.join(unsearched)}.", "communication_bound")]
+
+
+def _cargo(graph: Graph, candidate: Candidate, event: Event) -> str:
+    """What a collective sends: "weights", "gradients" or "activations"."""
+    if not isinstance(convert := event.instruction, Convert):
+        return "activations"
+    if graph.nodes[convert.node].op == "gradient":
+        return "gradients"
+    source = graph.producer[candidate.program.buffers[convert.source].value]
+    return "weights" if source.op == "parameter" else "activations"

@@ -120,7 +120,7 @@ def solve_request(
             if best.peak > request.memory_budget:
                 unpinned = replace(request, pins={}, memory_budget=0)
                 smallest_unpinned = _best(graph, cluster, settings, unpinned, deadline) if request.pins else best
-                raise infeasible(graph, request, best, smallest_unpinned, typed_budget)
+                raise infeasible(graph, cluster, request, best, smallest_unpinned, typed_budget)
         except OutOfTime:
             if time_limit is None:
                 raise ExplorerError("HiGHS gave up on this problem. Try another mesh, or price a recipe.") from None

@@ -7,11 +7,13 @@ from markupsafe import Markup
 from explorer.plan.baseline import Baseline, Change, best_recipe, free_search
 from explorer.plan.plan import Plan
 from explorer.plan.summary import headline
+from explorer.plan.summary.batch import batch_text
 from explorer.plan.summary.choices import placed
 from explorer.plan.summary.diff import saving, summary_of
 from explorer.plan.summary.explanation import Explanation
 from explorer.plan.summary.headline import Figure, percent
 from explorer.plan.summary.sentence import sentence
+from explorer.plan.summary.verdict import verdict
 from explorer.units import format_bytes, format_time
 from explorer.views.call import solve_call
 from explorer.views.markup import render
@@ -20,14 +22,14 @@ _MOST_PINS_SHOWN = 4
 
 
 def headline_html(plan: Plan, baselines: Sequence[Baseline], recipe: str | None = None) -> Markup:
-    lines = [f"Assumed: {headline.assumptions(plan)}."]
+    lines = [f"Batch: {batch_text(plan)}.", f"Assumed: {headline.assumptions(plan)}."]
     if pins := [f"{glob} {placed(placement)}" for glob, placement in plan.request.pins.items()]:
         rest = f", and {len(pins) - _MOST_PINS_SHOWN} more" if len(pins) > _MOST_PINS_SHOWN else ""
         lines.append(f"Pinned: {'; '.join(pins[:_MOST_PINS_SHOWN])}{rest}.")
     return render(
         "head.html",
         title=headline.title(plan),
-        sentence=sentence(plan),
+        sentence=f"{sentence(plan)} {verdict(plan, baselines)}".rstrip(),
         caption="Predicted, not measured",
         figures=headline.figures(plan) + _against_baselines(plan, baselines, recipe),
         lines=lines,

@@ -4,8 +4,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from explorer.plan.offers import ClusterComparison
-from explorer.plan.summary.headline import Figure
+from explorer.plan.summary.batch import batch_text
+from explorer.plan.summary.headline import Figure, error_text
 from explorer.plan.summary.sentence import sentence
+from explorer.views.call import solve_call
 from explorer.views.page import Page, Section, page_of
 from explorer.views.theme import BLUE, label
 
@@ -19,32 +21,41 @@ _BARS = {"cost": "Cost", "days": "Days", "step_time": "Step"}
 
 def offers_page(comparison: ClusterComparison) -> Page:
     table, text = comparison.table(), comparison.readable()
-    plans = {offer: offer.plan for offer in comparison.offers if offer.plan}
+    names = comparison.names
+    plans = {name: plan for name, plan in zip(names, comparison.plans, strict=True) if plan}
     cards = [
-        Figure(f"{title}, predicted", text[column][row := table[name].idxmin()], table.cluster[row])
+        Figure(f"{title}, predicted", text[column][leaders[0]], names[leaders[0]])
         for name, (title, column) in _BESTS.items()
-        if table[name].notna().any()
+        if table[name].notna().any() and (leaders := comparison.leaders(name))
     ]
-    error = max((plan.typical_error for plan in plans.values()), default=0.0)
-    caveat = (
-        f"Predictions, typically {error:.0%} off. Days and cost count steps only: no restarts, evaluation or saving."
-    )
-    sections = [Section("Clusters", caveat if plans else "", text)]
+    sections = [Section("Clusters", _caveat(comparison), text)]
     for name in [name for name in _BARS if table[name].notna().any()][:2]:
-        title = "Seconds a step" if name == "step_time" else _BARS[name]
+        title = "Step time" if name == "step_time" else _BARS[name]
         sections.append(Section(f"{title}, predicted", content=_bars(table, name, text[_BARS[name]])))
-    if plans:
-        rows = [(offer.name, sentence(plan)) for offer, plan in plans.items()]
-        sections.append(Section("What to run", content=pd.DataFrame(rows, columns=["Cluster", "Plan"])))
-    notes = [f"{offer.name}: {offer.reason}" for offer in comparison.offers if offer.reason]
-    notes += dict.fromkeys(note for plan in plans.values() for note in plan.notes)
+    for name, plan in plans.items():
+        call = f"graph = capture_at(batch_size={comparison.global_batch // plan.settings.grad_accum})"
+        words = f"{sentence(plan)} Batch: {batch_text(plan)}."
+        sections.append(Section(f"What to run on {name}", words, code=f"{call}\n{solve_call(plan)}"))
+    notes = [f"{name}: {offer.reason}" for name, offer in zip(names, comparison.offers, strict=True) if offer.reason]
+    for note in dict.fromkeys(note for plan in plans.values() for note in plan.notes):
+        about = [name for name, plan in plans.items() if note in plan.notes]
+        notes.append(note if len(about) == len(plans) else f"{'; '.join(about)}: {note}")
     model = next((plan.graph.name for plan in plans.values()), "the job")
-    summary = f"{len(plans)} of {len(table)} clusters can run a global batch of {comparison.global_batch:,}."
+    summary = " ".join([f"{len(plans)} of {len(table)} clusters can run {comparison.job}.", *comparison.verdicts])
     return page_of(f"Which cluster for {model}", sections, sentence=summary, figures=cards, notes=notes)
 
 
+def _caveat(comparison: ClusterComparison) -> str:
+    if not (plans := list(filter(None, comparison.plans))):
+        return ""
+    return (
+        f"Predictions ({error_text(*plans)}). A price is for one GPU-hour. Days and cost count steps only: no "
+        "restarts, evaluation or saving. Below, capture_at is the function that was compared: from a shell, "
+        "capture_hf with your model and options."
+    )
+
+
 def _bars(table: pd.DataFrame, column: str, texts: pd.Series) -> go.Figure:
-    """Rows go by number, since two clusters may have one name."""
     rows = list(range(len(table)))
     bars = go.Bar(
         x=table[column].tolist(),

@@ -27,6 +27,7 @@ class Section:
     title: str
     text: str = ""
     content: go.Figure | pd.DataFrame | None = None
+    code: str = ""
 
 
 @dataclass(frozen=True)

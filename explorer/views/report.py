@@ -7,6 +7,7 @@ from markupsafe import Markup
 from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
 from explorer.plan.summary import headline
+from explorer.plan.summary.verdict import mesh_ties
 from explorer.plan.sweeps import Compared, Frontier, MeshComparison, Sweep
 from explorer.progress import progress
 from explorer.views.data import Data, graph_data, plan_data
@@ -54,5 +55,5 @@ def _entry(plan: Plan, baselines: Sequence[Baseline], packed: bool) -> Data:
 def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:
     points = [entry["current"] | {"index": index} for index, entry in enumerate(entries)]
     if isinstance(thing, MeshComparison):
-        return {"curve": [], "meshes": {"meshes": points, "remark": rejections(thing.rejected)}}
+        return {"curve": [], "meshes": {"meshes": points, "remark": f"{mesh_ties(thing)} {rejections(thing.rejected)}"}}
     return {"curve": points if isinstance(thing, Frontier) else []}

@@ -11,6 +11,7 @@ from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
 from explorer.plan.summary.explanation import Explanation
 from explorer.plan.summary.outline import outline_of
+from explorer.plan.summary.verdict import mesh_ties
 from explorer.solver.arguments import default_budget
 from explorer.solver.baselines import baseline_of, baselines_of, recipe_plans
 from explorer.solver.explain import explaining, placed_by
@@ -90,15 +91,16 @@ class Comparisons:
             self._draw_curve(plan, baselines, curve, pending=False)
 
     def _solve_meshes(self, plan: Plan) -> Job:
-        points, rejected = [], []
+        plans, points, rejected = [], [], []
         for cluster in meshes_of(plan.cluster):
             yield
             try:
-                points.append(point(solve(plan.graph, cluster, **plan.options)))
+                plans.append(solve(plan.graph, cluster, **plan.options))
+                points.append(point(plans[-1]))
             except ExplorerError as error:
                 rejected.append((cluster, str(error)))
             self._draw_meshes(plan, points, "Solving on each mesh…")
-        self._draw_meshes(plan, points, rejections(rejected))
+        self._draw_meshes(plan, points, f"{mesh_ties(plans)} {rejections(rejected)}")
 
     def _explain(self, plan: Plan, ids: list[int]) -> Job:
         nodes = list(dict.fromkeys(placed_by(plan.graph, plan.graph.nodes[node]) for node in ids))

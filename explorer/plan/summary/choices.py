@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from explorer.caches import cached
 from explorer.plan.plan import Plan
 from explorer.plan.summary.charges import charges
-from explorer.plan.summary.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, weight_uses
+from explorer.plan.summary.roles import DATA, REPLICATED, SEQUENCE, TENSOR, anatomy_of, gathered_in, weight_uses
 from explorer.plan.summary.sentence import listed
-from explorer.program.instructions import Compute, Convert
+from explorer.program.instructions import Compute
 
 Aspect = Literal["compute", "weights", "recompute"]
 
@@ -75,11 +75,7 @@ def _computing(plan: Plan) -> dict[str, tuple[object, str]]:
 def _storing(plan: Plan) -> dict[str, tuple[object, str]]:
     graph, program = plan.graph, plan.program
 
-    def gathered(section: tuple[object, ...]) -> set[int]:
-        parts = [part for convert in section if isinstance(convert, Convert) for part in convert.parts]
-        return {graph.producer[program.buffers[part.source].value].id for part in parts if part.communicates}
-
-    forward, backward = gathered(program.forward), gathered(program.backward)
+    forward, backward = gathered_in(plan, program.forward), gathered_in(plan, program.backward)
     read = {value.id for node in graph.nodes if node.phase == "backward" for value in node.inputs}
     weights = defaultdict(list)
     for parameter in graph.parameters.values():

@@ -1,7 +1,9 @@
 """What changes from one plan to another, and what each change gains."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,8 +12,8 @@ from explorer.errors import ExplorerError
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
-from explorer.plan.summary.headline import percent
 from explorer.plan.summary.outline import Branch, outline_of
+from explorer.plan.summary.verdict import is_tie, percent
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class Diff:
     `changes` has the largest gain first, and their gains add up to `gain`. It is false where there are none.
 
     A gain is the predicted time of the modules that changed. A change made alone may gain more or less, or not fit.
+    Other GPUs or settings are one change, which gains what they do with the first plan's layout.
     """
 
     before: Plan
@@ -44,7 +47,7 @@ class Diff:
 
     @property
     def within_error(self) -> bool:
-        return _is_within(self.typical_error, self.before, self.after)
+        return is_tie(self.after.step_time, self.before.step_time, self.typical_error)
 
     @property
     def summary(self) -> str:
@@ -66,10 +69,6 @@ class Diff:
         return deferred.styled(deferred.changes_html(self.summary, self.changes))
 
 
-def _is_within(error: float, before: Plan | Baseline, after: Plan | Baseline) -> bool:
-    return abs(before.step_time - after.step_time) <= error * before.step_time
-
-
 def summary_of(before: Plan | Baseline, after: Plan | Baseline, changes: Sequence[Change], typical_error: float) -> str:
     if not changes:
         return f"No changes. Predicted: {format_time(after.step_time)} in {format_bytes(after.peak_memory)}."
@@ -79,7 +78,7 @@ def summary_of(before: Plan | Baseline, after: Plan | Baseline, changes: Sequenc
         f"({percent(abs(gain) / (before.step_time or 1))} {'less' if gain >= 0 else 'more'}), "
         f"peak memory {format_bytes(before.peak_memory)} → {format_bytes(after.peak_memory)}."
     )
-    if _is_within(typical_error, before, after):
+    if is_tie(after.step_time, before.step_time, typical_error):
         text += f" The difference is within the typical error of {typical_error:.0%}, so measure both."
     return text
 
@@ -89,15 +88,50 @@ def saving(gain: float) -> str:
 
 
 def diff(plan: Plan, other: Plan) -> Diff:
+    """Other hardware or settings are charged what they do to the first plan's layout, and the layout only the rest."""
     if not isinstance(other, Plan):
         raise ExplorerError(f"diff() takes another plan, from solve() or load(), not {type(other).__name__}.")
+    moved = _on_hardware_of(other, plan)
+    changes, rest = _by_module(moved or plan, other)
+    if moved is None:  # nothing tells the layout's part from that of the job
+        modules = tuple(dict.fromkeys(module for change in changes for module in change.modules))
+        whole = _settings_change(plan, other, plan.step_time - other.step_time)
+        changes = [whole._replace(after=whole.after + ", and another layout" * bool(modules), modules=modules)]
+        return Diff(plan, other, tuple(changes))
+    if moved is not plan and not changes:
+        changes, rest = [_settings_change(plan, other, plan.step_time - other.step_time)], 0.0
+    elif moved is not plan:
+        changes.append(_settings_change(plan, moved, plan.step_time - moved.step_time))
+    if abs(rest) > 1e-6 * plan.step_time and _mesh(plan) == _mesh(other):
+        text = "the same layouts, with other buckets, overlap or neighbours"
+        changes.append(Change("schedule", "the rest", text, text, rest))
+    elif _mesh(plan) != _mesh(other):
+        changes.append(Change("settings", "the rest", _mesh(plan), _mesh(other), rest))
+    return Diff(plan, other, tuple(sorted(changes, key=lambda change: -change.gain)))
+
+
+def _on_hardware_of(other: Plan, plan: Plan) -> Plan | None:
+    """`plan`'s own mesh and layout, with the GPUs and settings of `other`. None for another job or number of GPUs."""
+    if _job(plan) != _job(other):
+        return None
+    cluster = copy.copy(other.cluster)
+    vars(cluster)["mesh"] = plan.cluster.mesh
+    if (cluster, other.settings) == (plan.cluster, plan.settings):
+        return plan
+    with suppress(ImportError, ExplorerError):
+        return deferred.reprice(plan, cluster, other.settings)
+    return None
+
+
+def _by_module(plan: Plan, other: Plan) -> tuple[list[Change], float]:
+    """The changes of layout, and the gain of the modules that have none."""
     before, after = choices(plan), choices(other)
     groups: dict[tuple[Aspect, str, str], dict[str, float]] = defaultdict(dict)
-    unexplained = 0.0
+    rest = 0.0
     for module, aspect in before | after:
         old, new = before.get((module, aspect), _ABSENT), after.get((module, aspect), _ABSENT)
         if (old.facts, old.text) == (new.facts, new.text):
-            unexplained += old.time - new.time
+            rest += old.time - new.time
         else:
             texts = (old.text or "absent", new.text or "absent") if old.text != new.text else (_ALIKE[aspect],) * 2
             groups[aspect, *texts][module] = old.time - new.time
@@ -105,14 +139,7 @@ def diff(plan: Plan, other: Plan) -> Diff:
         Change(aspect, _where(list(gains), other), old, new, sum(gains.values()), tuple(gains))
         for (aspect, old, new), gains in groups.items()
     ]
-    settings = [(old, new) for old, new in zip(_settings(plan), _settings(other), strict=True) if old != new]
-    if settings:
-        old_text, new_text = (", ".join(side) for side in zip(*settings, strict=True))
-        changes.append(Change("settings", "the step", old_text, new_text, unexplained))
-    elif abs(unexplained) > 1e-6 * plan.step_time:
-        text = "the same layouts, with other buckets, overlap or neighbours"
-        changes.append(Change("schedule", "the rest", text, text, unexplained))
-    return Diff(plan, other, tuple(sorted(changes, key=lambda change: -change.gain)))
+    return changes, rest
 
 
 # Where two choices differ only in what their words leave out.
@@ -123,19 +150,42 @@ _ALIKE = {
 }
 
 
-def _settings(plan: Plan) -> list[str]:
-    cluster, graph = plan.cluster, plan.graph
+def _mesh(plan: Plan) -> str:
+    return f"the mesh {', '.join(f'{name}={size}' for name, size in plan.cluster.mesh.items())}"
+
+
+def _job(plan: Plan) -> list[str]:
+    graph = plan.graph
     inputs = ", ".join("×".join(map(str, graph.nodes[given.node].shape)) for given in graph.inputs.values())
     return [
-        graph.name,
+        f"{graph.n_parameters:,} parameters",
         f"inputs {inputs}",
+        f"weights in {' and '.join(sorted({parameter.dtype for parameter in graph.parameters.values()}))}",
         f"compute in {graph.call.compute_dtype or 'its own dtypes'}",
-        str(cluster),
-        f"{cluster.gpus_per_node} GPUs a node",
-        f"network {cluster.node_network * 8e-9:g} Gb/s",
-        f"link {(cluster.link or cluster.gpu.link) / 1e9:g} GB/s",
-        *(f"{name}={value}" for name, value in vars(plan.settings).items()),
+        "training" if graph.training else "forward only",
+        f"{len(graph.nodes):,} nodes",
+        f"{plan.cluster.n_gpus:,} GPU{'s' * (plan.cluster.n_gpus > 1)}",
     ]
+
+
+def _settings_change(plan: Plan, other: Plan, gain: float) -> Change:
+    has_network = any(each.cluster.n_gpus > each.cluster.gpus_per_node for each in (plan, other))
+
+    def settings(each: Plan) -> list[str]:
+        cluster = each.cluster
+        return [
+            each.graph.name,
+            *_job(each),
+            cluster.gpu.name,
+            f"{cluster.gpus_per_node} GPUs a node",
+            f"network {cluster.node_network * 8e-9:g} Gb/s" * has_network,
+            f"link {(cluster.link or cluster.gpu.link) / 1e9:g} GB/s",
+            *(f"{name}={value}" for name, value in vars(each.settings).items()),
+        ]
+
+    pairs = [(old, new) for old, new in zip(settings(plan), settings(other), strict=True) if old != new]
+    old, new = map(", ".join, zip(*pairs or [("other rates for the same hardware",) * 2], strict=True))
+    return Change("settings", "the step", old, new, gain)
 
 
 def _where(modules: list[str], plan: Plan) -> str:

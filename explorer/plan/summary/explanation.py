@@ -9,8 +9,8 @@ from explorer.graph import Node
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import placed
-from explorer.plan.summary.headline import percent
 from explorer.plan.summary.roles import node_layouts
+from explorer.plan.summary.verdict import percent
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:
@@ -57,14 +57,15 @@ class Explanation:
         if not (costs := [other.cost for other in others if other.cost is not None]):
             return f"{text} No other placement {'gives a plan' if others else 'is possible'}."
         if min(costs) < 0:
-            why = "A pin or the recipe holds it there" if self._held else "The search had pruned it, or stopped short"
-            return f"{text} Another placement is faster by {self.share(-min(costs))}. {why}."
+            return f"{text} Another placement is faster by {self.share(-min(costs))}. {self._why_not_chosen}."
         return f"{text} The next best adds {self.share(min(costs))} to a step, once its neighbours adapt."
 
     @property
-    def _held(self) -> bool:
+    def _why_not_chosen(self) -> str:
         plan = self.plan
-        return plan.gap is None or self.nodes[0].id in pinned_nodes(plan.request.pins, plan.graph, plan.cluster)
+        if self.nodes[0].id in pinned_nodes(plan.request.pins, plan.graph, plan.cluster):
+            return "A pin holds it there"
+        return "The recipe holds it there" if plan.gap is None else "The search had pruned it, or stopped short"
 
     def share(self, cost: float) -> str:
         return f"{format_time(cost)} ({percent(cost / (self.plan.step_time or 1))})"

@@ -1,12 +1,17 @@
 """What to say first about a plan."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from explorer.graph import ops
+from explorer.hardware.fitted_work import is_like_fitted
 from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan, Request
 from explorer.plan.summary import rates
+from explorer.plan.summary.batch import batch_text
 from explorer.plan.summary.sentence import sentence
+from explorer.plan.summary.verdict import error_of, verdict
+from explorer.plan.summary.verdict import percent as percent
 from explorer.units import format_bytes, format_time
 
 
@@ -18,15 +23,11 @@ class Figure(NamedTuple):
     detail: str
 
 
-def percent(share: float) -> str:
-    return f"{share:.{0 if abs(share) >= 0.1 else 1}%}"
-
-
 def figures(plan: Plan) -> list[Figure]:
     budget = format_bytes(plan.memory_budget)
     exposed = plan.exposed_comm_time / (plan.step_time or 1)
     shown = [
-        Figure("Step time", format_time(plan.step_time), f"typical error {plan.typical_error:.0%}"),
+        Figure("Step time", format_time(plan.step_time), error_text(plan)),
         Figure("Peak memory", format_bytes(plan.peak_memory), f"of a budget of {budget} per GPU"),
         Figure("Exposed communication", format_time(plan.exposed_comm_time), f"{percent(exposed)} of the step"),
     ]
@@ -38,6 +39,11 @@ def figures(plan: Plan) -> list[Figure]:
     return shown
 
 
+def error_text(*plans: Plan) -> str:
+    fitted = all(is_like_fitted(plan.graph, plan.cluster) for plan in plans)
+    return f"typical error {error_of(*plans)}" + ("" if fitted else ", assumed: no such work was measured")
+
+
 def _rate(rate: float) -> str:
     if rate >= 1e6:
         return f"{rate / 1e6:,.{2 if rate < 1e7 else 1}f} M"
@@ -45,6 +51,20 @@ def _rate(rate: float) -> str:
 
 
 def assumptions(plan: Plan) -> str:
+    """The step's settings, and how the plan was found."""
+    parts = [step_settings(plan)]
+    if plan.request.target == "fsdp2":
+        parts.append("stock PyTorch only")
+    if plan.gap is None:
+        parts.append(f"priced as {recipe_name(plan.request)}")
+    elif plan.request.target != "fsdp2":
+        parts.append(f"solver gap {plan.gap:.1%}")
+    elif plan.gap >= 5e-4:
+        parts.append(f"more memory could save {percent(plan.gap)} of the step")
+    return ", ".join(parts)
+
+
+def step_settings(plan: Plan) -> str:
     graph, settings = plan.graph, plan.settings
     stored = sorted({parameter.dtype for parameter in graph.parameters.values()})
     matmuls = sorted({node.dtype for node in graph.nodes if node.op == ops.MATMUL or node.op in ops.CONVOLUTIONS})
@@ -55,13 +75,8 @@ def assumptions(plan: Plan) -> str:
     parts.append(f"optimizer {settings.optimizer}" if graph.training else "forward only")
     if settings.reduce_dtype:
         parts.append(f"gradients reduced in {settings.reduce_dtype}")
-    if settings.grad_accum > 1:
-        parts.append(f"{settings.grad_accum} micro-steps")
     if settings.compile:
         parts.append("compiled")
-    if plan.request.target == "fsdp2":
-        parts.append("stock PyTorch only")
-    parts.append(f"priced as {recipe_name(plan.request)}" if plan.gap is None else f"solver gap {plan.gap:.1%}")
     return ", ".join(parts)
 
 
@@ -74,7 +89,8 @@ def title(plan: Plan) -> str:
     return f"{plan.graph.name} on {plan.cluster}"
 
 
-def headline_text(plan: Plan) -> str:
-    lines = [title(plan), sentence(plan), "Predicted, not measured:"]
+def headline_text(plan: Plan, baselines: Sequence[Baseline]) -> str:
+    lines = [title(plan), sentence(plan), verdict(plan, baselines), f"Batch: {batch_text(plan)}"]
+    lines = [*filter(None, lines), "Predicted, not measured:"]
     lines += [f"  {figure.label:<22} {figure.value} ({figure.detail})" for figure in figures(plan)]
     return "\n".join([*lines, f"Settings: {assumptions(plan)}", *(f"Note: {note}" for note in plan.notes)])

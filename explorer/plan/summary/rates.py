@@ -1,24 +1,21 @@
 """How much work a plan's step does, and how well it uses the GPUs."""
 
-import math
 from collections import Counter
 
 from explorer.caches import cached
 from explorer.graph import Graph, ops
 from explorer.hardware.work import work_of
 from explorer.plan.plan import Plan
+from explorer.plan.summary.batch import samples_in, tokens_in
 
 
 def samples(plan: Plan) -> int | None:
     """In one optimizer step, or None where no input has a batch dim."""
-    for given in plan.graph.inputs.values():
-        if given.batch_dim is not None:
-            return plan.graph.nodes[given.node].shape[given.batch_dim] * plan.settings.grad_accum
-    return None
+    return samples_in(plan.graph) * plan.settings.grad_accum or None
 
 
 def tokens(plan: Plan) -> int | None:
-    """In one optimizer step: the size of the largest batch of sequences that an embedding looks up, or None."""
+    """In one optimizer step, or None for a model that reads no sequences of tokens."""
     return tokens_in(plan.graph) * plan.settings.grad_accum or None
 
 
@@ -35,20 +32,6 @@ def mfu(plan: Plan) -> float:
 def uses_tf32(graph: Graph) -> bool:
     """Whether the setting can change a plan's time."""
     return "float32" in _model_flops(graph)
-
-
-@cached()
-def tokens_in(graph: Graph) -> int:
-    """In one micro-step, or 0."""
-    sizes = [0]
-    for node in graph.nodes:
-        if node.op == ops.EMBEDDING:
-            source = graph.producer[node.operand("indices").id]
-            while source.is_view or source.op in (ops.CAST, ops.CLONE):
-                source = graph.producer[source.inputs[0].id]
-            if source.op == "input" and len(source.shape) > 1:
-                sizes.append(math.prod(source.shape))
-    return max(sizes)
 
 
 @cached()

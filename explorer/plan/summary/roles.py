@@ -3,13 +3,14 @@
 Layers are told apart by their ops and how those connect, never by a name.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from explorer.caches import cached
 from explorer.graph import Graph, Node, ops
+from explorer.hardware.work import work_of
 from explorer.plan.plan import Plan
-from explorer.program.instructions import Compute, Store
+from explorer.program.instructions import Compute, Convert, Store
 from explorer.sharding.layout import Layout
 
 DATA, TENSOR, SEQUENCE, REPLICATED = "data parallel", "tensor parallel", "sequence split", "replicated"
@@ -94,6 +95,10 @@ def _neighbours(graph: Graph, cores: set[int], layers: set[int]) -> set[int]:
     return neighbours
 
 
+def flops_of(node: Node) -> float:
+    return work_of(node, [value.shape for value in node.inputs], [value.shape for value in node.outputs]).flops
+
+
 def node_layouts(plan: Plan) -> dict[int, Layout]:
     """By node: how its first output lies, or the tensor that leaves through it."""
     program = plan.program
@@ -104,6 +109,12 @@ def node_layouts(plan: Plan) -> dict[int, Layout]:
         elif isinstance(instruction, Store):
             buffers[instruction.node] = instruction.buffer
     return {node: program.buffers[buffer].layout for node, buffer in buffers.items()}
+
+
+def gathered_in(plan: Plan, section: Iterable[object]) -> set[int]:
+    """The nodes whose tensors these instructions communicate."""
+    parts = (part for convert in section if isinstance(convert, Convert) for part in convert.parts)
+    return {plan.graph.producer[plan.program.buffers[part.source].value].id for part in parts if part.communicates}
 
 
 def split_axes(layout: Layout) -> set[int]:

@@ -1,10 +1,12 @@
-"""One sentence that names a plan in the field's words, derived from its program."""
+"""A plan in the field's words, derived from its program: the nearest recipe, and then what differs from it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from explorer.caches import cached
 from explorer.plan.plan import Plan
+from explorer.plan.summary.nearest import Nearest, nearest_of
 from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.roles import (
     CHEAP,
@@ -14,13 +16,18 @@ from explorer.plan.summary.roles import (
     TENSOR,
     WeightUse,
     anatomy_of,
-    split_axes,
-    weight_uses,
+    gathered_in,
 )
 from explorer.program.instructions import Compute
 
 _WORTH_SAYING = 0.1  # of the weights, or of a part's
 _MINOR_PART = 0.01  # of the weights
+_NOUNS = {
+    TENSOR: "tensor parallelism",
+    DATA: "data parallelism",
+    SEQUENCE: "the sequence split",
+    REPLICATED: "compute repeated",
+}
 
 
 def listed(words: Iterable[str]) -> str:
@@ -30,85 +37,113 @@ def listed(words: Iterable[str]) -> str:
 
 @cached()
 def sentence(plan: Plan) -> str:
-    uses = list(weight_uses(plan))
-    clauses = [*_parallelism(plan, uses), _storage(plan, uses), *_recomputation(plan)]
-    text = ", ".join(clauses) if plan.cluster.n_gpus > 1 else ", ".join(["one GPU", *_recomputation(plan)])
-    return f"{text[:1].upper()}{text[1:]}."
+    text, recomputed = _recipe(plan, nearest_of(plan)), _recomputation(plan)
+    if clauses := differences(plan):
+        *first, last = clauses
+        text += f", but with {', '.join([*first, f'and {last}']) if first else last}"
+    return f"{text[0].upper()}{text[1:]}." + (f" It recomputes {recomputed}." if recomputed else "")
 
 
-def _over(plan: Plan, what: str, where: Mapping[int, str]) -> str:
-    """Axes of which the same is said are said together."""
-    axes = defaultdict(list)
-    for axis, text in sorted(where.items(), key=lambda item: (bool(item[1]), item[0])):
-        axes[text].append(plan.cluster.axis_names[axis])
-    first, *others = (f"over {listed(names)}{text}" for text, names in axes.items())
-    return f"{what} {first}" + (f" (and {' and '.join(others)})" if others else "")
+@cached()
+def differences(plan: Plan) -> list[str]:
+    """How the layout departs from the nearest recipe, where that is worth saying."""
+    nearest = nearest_of(plan)
+    return [*_other_roles(plan, nearest), *_other_storage(plan, nearest), *_kept_gathered(plan, nearest)]
 
 
-def _parallelism(plan: Plan, uses: list[WeightUse]) -> list[str]:
-    parts = anatomy_of(plan.graph).parts
-    uses = [use for use in uses if use.node.id in parts] or uses
+def _names(plan: Plan, axes: Iterable[int]) -> str:
+    return listed(plan.cluster.axis_names[axis] for axis in axes)
+
+
+def _recipe(plan: Plan, nearest: Nearest) -> str:
+    cluster, shard, replicate = plan.cluster, nearest.shard, nearest.replicate
+
+    def over(what: str, axes: Sequence[int]) -> str:
+        ranks = math.prod(cluster.shape[axis] for axis in axes)
+        if ranks < cluster.n_gpus:
+            return f"{ranks:,}-way {what} over {_names(plan, axes)}"
+        return f"{what} over {'both' if ranks == 2 else f'all {ranks:,}'} GPUs"
+
+    clauses = []
+    if shard and replicate:
+        where = f"sharded over {_names(plan, shard)}, replicated over {_names(plan, replicate)}"
+        clauses.append(f"{over('HSDP', sorted(shard + replicate))} ({where})")
+    elif shard or replicate:
+        clauses.append(over("FSDP" if shard else "DDP" if plan.graph.training else _NOUNS[DATA], shard or replicate))
+    if tensor := nearest.axes(TENSOR):
+        clauses.append(over(_NOUNS[TENSOR], tensor))
+    return " and ".join(clauses) or ("one GPU" if cluster.n_gpus == 1 else "the layout of one GPU")
+
+
+def _other_roles(plan: Plan, nearest: Nearest) -> list[str]:
+    """Where an axis does not split the batch, or the layers, as it does in the recipe."""
+    parts, uses = anatomy_of(plan.graph).parts, nearest.uses
     by_part: dict[str, list[WeightUse]] = defaultdict(list)
     for use in uses:
         by_part[parts.get(use.node.id, "the layers")].append(use)
-    whole = sum(use.size for use in uses)
+    whole, has_parts = sum(use.size for use in uses), len(by_part) > 1
     by_part = {part: in_part for part, in_part in by_part.items() if sum(u.size for u in in_part) > _MINOR_PART * whole}
     clauses = []
-    for role in (DATA, SEQUENCE, TENSOR, REPLICATED):
-        where = {}
-        for axis in (axis for axis, size in enumerate(plan.cluster.shape) if size > 1):
+    for role, noun in _NOUNS.items():
+        axes = defaultdict(list)  # those of which the same is said are said together
+        for axis, main in nearest.roles.items():
             shares = {part: _share(in_part, axis, role) for part, in_part in by_part.items()}
             named = {part: share for part, share in shares.items() if share >= _WORTH_SAYING}
-            if not named or (role == REPLICATED and _share(uses, axis, role) < 0.5):
+            if role == (TENSOR if main == TENSOR else DATA) or not (named or role == main):
                 continue
-            # Data parallelism is the rule, and the other clauses give its exceptions.
-            if min(shares.values()) > 1 - _WORTH_SAYING or (role == DATA and _share(uses, axis, role) > 0.5):
-                where[axis] = ""
-            elif len(shares) == 1:
-                where[axis] = f" in {sum(use.roles[axis] == role for use in uses)} of {len(uses)} layers"
+            if not named or (role == main and min(shares.values()) > 1 - _WORTH_SAYING):
+                where = ""
+            elif not has_parts:
+                where = f" in {sum(use.roles[axis] == role for use in uses)} of {len(uses)} layers"
             else:
-                where[axis] = f" in {listed(p if s > 1 - _WORTH_SAYING else f'part of {p}' for p, s in named.items())}"
-        if where:
-            clauses.append(_over(plan, "compute repeated" if role == REPLICATED else role, where))
+                where = f" in {listed(p if s > 1 - _WORTH_SAYING else f'part of {p}' for p, s in named.items())}"
+            axes[where].append(axis)
+        if axes:
+            first, *others = (f"over {_names(plan, alike)}{where}" for where, alike in axes.items())
+            clauses.append(f"{noun} {first}" + (f" ({' and '.join(others)} too)" if others else ""))
     return clauses
 
 
-def _share(uses: list[WeightUse], axis: int, role: str) -> float:
+def _share(uses: Sequence[WeightUse], axis: int, role: str) -> float:
     return sum(use.size for use in uses if use.roles[axis] == role) / (sum(use.size for use in uses) or 1)
 
 
-def _storage(plan: Plan, uses: list[WeightUse]) -> str:
-    """Tensor parallelism already says that its weights are split, so this is about those that are gathered."""
-    graph = plan.graph
-    in_place = {(use.parameter.id, axis) for use in uses for axis, role in enumerate(use.roles) if role == TENSOR}
-    gathered: Counter[int] = Counter()
-    others: Counter[int] = Counter()
-    for parameter in graph.parameters.values():
-        size, stored = graph.nodes[parameter.node].outputs[0].numel, split_axes(plan.layout(parameter.node))
-        for axis, ranks in enumerate(plan.cluster.shape):
-            if ranks > 1 and (parameter.node, axis) not in in_place:
-                others[axis] += size
-                gathered[axis] += size if axis in stored else 0
-    if not (whole := graph.n_parameters):
-        return "no weights"
-    where = {
-        axis: "" if size > (1 - _WORTH_SAYING) * others[axis] else f" for {size / whole:.0%} of them"
-        for axis, size in gathered.items()
-        if size >= _WORTH_SAYING * whole
+def _other_storage(plan: Plan, nearest: Nearest) -> list[str]:
+    """Tensor parallelism already says that its weights are split, so this is about those that are used whole."""
+    axes = defaultdict(list)
+    for axis in (axis for axis, role in nearest.roles.items() if role != TENSOR):
+        share = nearest.sharded[axis]
+        how, share = ("replicated", 1 - share) if axis in nearest.shard else ("sharded", share)
+        if share >= _WORTH_SAYING:
+            which = "other weights" if _share(nearest.uses, axis, TENSOR) > _MINOR_PART else "weights"
+            axes[f"{share:.0%} of the {which} {how}"].append(axis)
+    return [f"{what} over {_names(plan, alike)}" for what, alike in axes.items()]
+
+
+def _kept_gathered(plan: Plan, nearest: Nearest) -> list[str]:
+    """FSDP gathers a block's weights again for the backward."""
+    graph, outline = plan.graph, outline_of(plan.graph)
+    if not nearest.shard or (plan.gap is None and isinstance(plan.request.recipe, str)):
+        return []
+    forward, backward = gathered_in(plan, plan.program.forward), gathered_in(plan, plan.program.backward)
+    sizes = {
+        node.id: node.outputs[0].numel
+        for node in (graph.nodes[parameter.node] for parameter in graph.parameters.values())
+        if node.id in forward and outline.block_of(node.module)
+        if any(user.phase == "backward" for user in graph.consumers[node.outputs[0].id])
     }
-    if where:
-        return _over(plan, "weights sharded", where)
-    copies = [axis for axis, size in others.items() if size > whole / 2]
-    if len(copies) == sum(ranks > 1 for ranks in plan.cluster.shape):
-        return "weights replicated"
-    return _over(plan, "weights replicated", dict.fromkeys(copies, "")) if copies else "no weights gathered"
+    share = sum(size for node, size in sizes.items() if node not in backward) / (sum(sizes.values()) or 1)
+    if share < _WORTH_SAYING:
+        return []
+    part = "" if share > 1 - _WORTH_SAYING else f" for {share:.0%} of the blocks' weights"
+    return [f"no resharding after the forward{part}"]
 
 
-def _recomputation(plan: Plan) -> list[str]:
+def _recomputation(plan: Plan) -> str:
     graph, program = plan.graph, plan.program
     recomputed = [run for run in program.backward if isinstance(run, Compute) and run.recomputed and run.tasks]
     if not recomputed:
-        return []
+        return ""
     share = _time(recomputed) / (_time(run for run in program.forward if isinstance(run, Compute)) or 1)
     cost = f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the forward"
     outline, parts = outline_of(graph), anatomy_of(graph).parts
@@ -125,7 +160,7 @@ def _recomputation(plan: Plan) -> list[str]:
         whole = sum(times.values()) > (1 - _WORTH_SAYING) * sum(forward[part][block] for block in times)
         repeats[part if whole or part == CHEAP else f"part of {part}"] = times
     if not repeats:
-        return [f"{cost} recomputed"]
+        return cost
     # The cheap ops between costly ones go without saying.
     if len(repeats.get(CHEAP, ())) <= max(
         (len(in_blocks) for part, in_blocks in repeats.items() if part != CHEAP), default=0
@@ -137,9 +172,9 @@ def _recomputation(plan: Plan) -> list[str]:
         by_count[len(found_in)].append(part)
     (count, first), *rest = by_count.items()
     where = f"{count} of {blocks}" if count < blocks else "both" if blocks == 2 else f"all {blocks}"
-    clauses = [f"{listed(first)} recomputed in {where} blocks"]
+    clauses = [f"{listed(first)} in {where} blocks"]
     clauses += [f"{listed(names)} in {'all' if count == blocks else count}" for count, names in rest]
-    return [f"{listed(clauses)} ({cost})"]
+    return f"{listed(clauses)} ({cost})"
 
 
 def _time(runs: Iterable[Compute]) -> float:

@@ -1,0 +1,62 @@
+"""The commands that follow a plan, quoted for a POSIX shell."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from explorer.plan.plan import Plan
+
+# A check on CPU ranks is offered up to these.
+_CPU_RANKS = 8
+_CPU_BYTES = 2**32
+
+
+def as_argument(path: str | os.PathLike[str]) -> str:
+    """A name that can't be taken for an option."""
+    name = os.fspath(path)
+    return f"./{name}" if name.startswith("-") else name
+
+
+def command(*words: str) -> str:
+    """It starts this interpreter, also where its environment is not activated."""
+    python = "python" if shutil.which("python") == sys.executable else sys.executable
+    return shlex.join([python, "-m", "explorer", *words])
+
+
+def _torchrun(plan: "Plan") -> str:
+    gpus, per_node = plan.cluster.n_gpus, plan.cluster.gpus_per_node
+    if gpus <= per_node:
+        return f"torchrun --nproc-per-node {gpus}"
+    return f"torchrun --nnodes {-(-gpus // per_node)} --node-rank 0 --nproc-per-node {per_node} --master-addr HOST0"
+
+
+def replay_steps(plan: "Plan", path: Path) -> str:
+    cluster, replay = plan.cluster, ["replay", as_argument(path)]
+    if cluster.gpu.synchronous:
+        return f"Next, measure it on this CPU:\n  {command(*replay, '--device', 'cpu')}"
+    where = "a machine with a GPU (with too few for the plan, one stands in for all)" if cluster.n_gpus > 1 else "a GPU"
+    lines = [f"Next, measure it on {where}:", f"  {command(*replay)}"]
+    if cluster.n_gpus > cluster.gpus_per_node:
+        lines.append(f"Or on the whole cluster, with {_on_each_node(plan)}:")
+        lines.append(f"  {_torchrun(plan)} -m explorer {shlex.join(replay)}")
+    if cluster.n_gpus <= _CPU_RANKS and cluster.n_gpus * plan.peak_memory <= _CPU_BYTES:
+        lines += ["Or check its numbers with no GPU:", f"  {command(*replay, '--device', 'cpu', '--check')}"]
+    return "\n".join(lines)
+
+
+def _on_each_node(plan: "Plan") -> str:
+    rest = plan.cluster.n_gpus % plan.cluster.gpus_per_node
+    last = f", and --nproc-per-node {rest} on the last" if rest else ""
+    return f"each node's own --node-rank, the first node's address for HOST0{last}"
+
+
+def source_steps(plan: "Plan", path: Path) -> str:
+    nodes = f", with {_on_each_node(plan)}" if plan.cluster.n_gpus > plan.cluster.gpus_per_node else ""
+    return (
+        f"Wrote {path}. Call its parallelize(model, mesh) in your own script, and start that{nodes}:\n"
+        f"  {_torchrun(plan)} YOUR_SCRIPT.py"
+    )
