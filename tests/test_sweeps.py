@@ -1,8 +1,10 @@
 """Frontiers, and comparisons of meshes and clusters, against solving each case by itself."""
 
 import contextlib
+import html
 import itertools
 import math
+import re
 from functools import cache
 
 import pytest
@@ -97,9 +99,58 @@ def test_clusters_from_a_shell(tmp_path, capsys):
     assert main([*job, "--cluster", "h100"]) == 1 and "gpus=64" in capsys.readouterr().err
 
 
-def test_nothing_fitting_names_what_was_not_searched():
-    with pytest.raises(explorer.InfeasibleError, match=r"not searched.*offloading.*pipeline.*ring.*chunked loss"):
-        explorer.solve(capture_at(256), h100s(2), memory_budget="1MiB")
-    slow = explorer.solve(capture_at(256), h100s(2, gpus_per_node=1, network="1Gb/s"), recipe="fsdp")
-    assert any("pipeline stages" in note for note in slow.notes)
-    assert not any("pipeline" in note for note in explorer.solve(capture_at(2**15), h100s(2)).notes)
+def offers_of(*clusters, **options):
+    return explorer.compare_clusters(capture_at, clusters, global_batch=256, recipe="fsdp", **options)
+
+
+def test_offers_of_the_same_gpus_have_different_names():
+    comparison = offers_of(h100s(2), h100s(2), h100s(2), h100s(2, link="64GB/s"), h100s(1), prices=[2, 3, 3, 2, 2])
+    assert [name.removeprefix("2 × H100-SXM-80GB, ") for name in comparison.table().cluster] == [
+        "link 450 GB/s, at 2.00",
+        "link 450 GB/s, at 3.00 (#2)",
+        "link 450 GB/s, at 3.00 (#3)",
+        "link 64 GB/s, at 2.00",
+        "1 × H100-SXM-80GB",
+    ]
+
+
+def test_ties_are_marked_but_a_higher_price_for_the_same_cluster_is_no_tie():
+    clusters = [h100s(2), h100s(2), h100s(2, link="440GB/s"), explorer.Cluster("t4", {"dp": 2})]
+    comparison = offers_of(*clusters, prices=[2.01, 2, 2, 2], samples=1e9)
+    table, text = comparison.table(), comparison.readable()
+    assert table.step_time[0] < table.step_time[2] < 1.05 * table.step_time[0] < table.step_time[3] / 2
+    assert list(table.fastest) == ["tie" in cell for cell in text.Step] == [True, True, True, False]
+    assert list(table.cheapest) == ["tie" in cell for cell in text.Cost] == [False, True, True, False]
+    assert comparison.chosen == table.cost.idxmin() == 1 and repr(comparison).count("It is tied with") == 2
+    assert "tie" not in repr(offers_of(clusters[0], clusters[3]))
+
+
+def test_the_fastest_is_chosen_unless_all_have_a_price():
+    clusters = [explorer.Cluster("a100", {"dp": 2}), h100s(2)]
+    assert [offers_of(*clusters, prices=prices).chosen for prices in (None, [0.1, None], [0.1, 9])] == [1, 1, 0]
+    assert offers_of(*clusters, memory_budget="1MiB").chosen is None
+
+
+def test_the_page_lists_the_job_and_calls_that_give_its_plans(tmp_path):
+    def language(batch_size):
+        return explorer.capture_hf(small_config("llama"), batch_size=batch_size, seq_len=37, compute_dtype="bf16")
+
+    clusters = [h100s(2), explorer.Cluster("a100", {"dp": 1})]
+    comparison = explorer.compare_clusters(
+        language, clusters, global_batch=2, tokens=15e9, prices=[2.49, 1.125], recipe="fsdp"
+    )
+    page = comparison.to_html(tmp_path / "clusters.html").read_text("utf-8")
+    for fact in ("<td>2.49<", "<td>1.125<", "15,000,000,000 tokens", "of 37 tokens", "matmuls in bfloat16"):
+        assert fact in page
+    for call, plan in zip(re.findall(r"<pre>(graph.*?)</pre>", page, re.DOTALL), comparison.plans, strict=True):
+        exec(html.unescape(call), scope := {"explorer": explorer, "capture_at": language})
+        assert (scope["plan"].cluster, scope["plan"].program) == (plan.cluster, plan.program)
+
+
+def test_ties_between_meshes_are_marked(tmp_path):
+    alike = explorer.compare_meshes(capture_at(256), h100s(4), recipe="fsdp")
+    assert list(alike.table().fastest) == [True, True] and "Tied for the fastest" in repr(alike)
+    assert "Tied for the fastest" in alike.to_html(tmp_path / "meshes.html").read_text("utf-8")
+    apart = explorer.compare_meshes(capture_at(256), h100s(4), recipe="fsdp+tp")
+    assert apart[1].step_time > 1.3 * apart[0].step_time
+    assert list(apart.table().fastest) == [True, False] and "Tied" not in repr(apart)

@@ -24,10 +24,10 @@ from tests.view_models import BATCH, LENGTH, NASTY, nasty_plan, transformer
 @pytest.mark.parametrize(
     ("recipe", "recompute", "expected"),
     [
-        ("ddp", "none", "Data parallel over dp and tp, weights replicated."),
-        ("hsdp", "none", "Data parallel over dp and tp, weights sharded over tp."),
-        ("fsdp+tp", "none", "Data parallel over dp, tensor parallel over tp, weights sharded over dp."),
-        ("fsdp", "full", "weights sharded over dp and tp, attention and part of the MLPs recomputed in all 4 blocks"),
+        ("ddp", "none", "DDP over all 4 GPUs."),
+        ("hsdp", "none", "HSDP over all 4 GPUs (sharded over tp, replicated over dp)."),
+        ("fsdp+tp", "none", "2-way FSDP over dp and 2-way tensor parallelism over tp."),
+        ("fsdp", "full", "FSDP over all 4 GPUs. It recomputes attention and part of the MLPs in all 4 blocks"),
     ],
 )
 def test_the_sentence_names_a_recipe(recipe, recompute, expected):
@@ -38,7 +38,9 @@ def test_the_sentence_finds_the_mlps_without_their_names():
     pins = {"*.e:matmul": {"tp": "S(2)"}, "*.f:matmul": {"tp": "P"}}
     pins |= {glob: {"tp": "S(0)"} for glob in ("*.[abcd]:matmul", "last:matmul", "first:embedding")}
     plan = explorer.solve(transformer(), h100s(2, 2), pins=pins)
-    assert "tensor parallel over tp in the MLPs," in sentence(plan)
+    assert re.search(
+        "tensor parallelism over tp.* data parallelism over tp in the embeddings, attention", sentence(plan)
+    )
 
 
 def test_the_headline_counts_tokens_and_flops_as_torch_does():
@@ -86,7 +88,7 @@ def test_a_diff_lists_changes_by_gain_and_they_add_up():
     gains = list(diff.table().gain)
     assert gains == sorted(gains, reverse=True) and sum(gains) == pytest.approx(recipe.step_time - solved.step_time)
     assert (diff.changes[0].what, diff.changes[0].how) == ("recompute", "recomputed → kept")
-    assert re.search(r"stack\.\*\.\w ×4, \w ×4", repr(diff)) and "within the typical error" not in repr(diff)
+    assert re.search(r"stack\.\*\.\w ×4, \w ×4", repr(diff))
     moved = {
         name.removesuffix(".weight") for name, placed in solved.placements.items() if placed != recipe.placements[name]
     }
@@ -100,6 +102,7 @@ def test_a_diff_names_other_settings_and_says_when_it_is_too_close_to_call():
     plan = explorer.solve(graph, cluster, recipe="fsdp", tf32=False)
     faster = plan.diff(explorer.solve(graph, cluster, recipe="fsdp", tf32=True))
     assert [change.how for change in faster.changes] == ["tf32=False → tf32=True"]
+    assert "within the typical error" not in repr(faster)
     assert "within the typical error" in repr(plan.diff(explorer.solve(graph, cluster, recipe="hsdp", tf32=False)))
     unrelated = plan.diff(explorer.solve(mlp_graph(8, 8, 8), h100s(2)))
     assert sum(change.gain for change in unrelated.changes) == pytest.approx(unrelated.gain)

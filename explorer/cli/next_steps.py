@@ -50,8 +50,8 @@ def replay_steps(plan: "Plan", path: Path) -> str:
 
 def _on_each_node(plan: "Plan") -> str:
     rest = plan.cluster.n_gpus % plan.cluster.gpus_per_node
-    last = f", and --nproc-per-node {rest} on the last" if rest else ""
-    return f"each node's own --node-rank, the first node's address for HOST0{last}"
+    last = f" (on the last node, --nproc-per-node {rest})" if rest else ""
+    return f"each node's own --node-rank and the first one's address for HOST0{last}"
 
 
 def source_steps(plan: "Plan", path: Path) -> str:

@@ -13,7 +13,7 @@ from explorer.plan.baseline import Baseline, best_recipe
 from explorer.plan.plan import Plan, Request
 from explorer.plan.summary.nearest import nearest_of
 from explorer.plan.summary.rates import uses_tf32
-from explorer.plan.summary.verdict import is_as_good, is_compared
+from explorer.plan.summary.verdict import PLAIN_RECIPES, is_as_good, is_compared
 from explorer.program.pricing import StepSettings
 from explorer.progress import progress
 from explorer.solver.rivals import named_recipes, state_bytes
@@ -47,9 +47,8 @@ def headline_baselines(plan: Plan) -> list[Baseline]:
     if not is_compared(plan):
         return []
     nearest, budget = nearest_of(plan).recipe, plan.memory_budget
-    names = dict.fromkeys([nearest, *(name for name, _ in named_recipes(plan.graph, plan.cluster))])
     baselines: list[Baseline] = []
-    for name in names:
+    for name in dict.fromkeys([nearest, *PLAIN_RECIPES]):
         if name != nearest and state_bytes(name, plan.graph, plan.cluster, plan.settings) > budget:
             continue
         for baseline in map(baseline_of, recipe_plans(plan, name)):

@@ -23,17 +23,19 @@ def offers_page(comparison: ClusterComparison) -> Page:
     table, text = comparison.table(), comparison.readable()
     names = comparison.names
     plans = {name: plan for name, plan in zip(names, comparison.plans, strict=True) if plan}
-    cards = [
-        Figure(f"{title}, predicted", text[column][leaders[0]], names[leaders[0]])
-        for name, (title, column) in _BESTS.items()
-        if table[name].notna().any() and (leaders := comparison.leaders(name))
-    ]
+    cards = []
+    for name, (title, column) in _BESTS.items():
+        if table[name].notna().any():
+            first, *tied = comparison.leaders(name)
+            detail = "; tied with ".join(names[index] for index in (first, *tied))
+            cards.append(Figure(f"{title}, predicted", text[column][first], detail))
     sections = [Section("Clusters", _caveat(comparison), text)]
     for name in [name for name in _BARS if table[name].notna().any()][:2]:
         title = "Step time" if name == "step_time" else _BARS[name]
         sections.append(Section(f"{title}, predicted", content=_bars(table, name, text[_BARS[name]])))
     for name, plan in plans.items():
-        call = f"graph = capture_at(batch_size={comparison.global_batch // plan.settings.grad_accum})"
+        batch = comparison.global_batch // plan.settings.grad_accum
+        call = f"graph = capture_at(batch_size={batch})  # your capture() or capture_hf(), at this batch"
         words = f"{sentence(plan)} Batch: {batch_text(plan)}."
         sections.append(Section(f"What to run on {name}", words, code=f"{call}\n{solve_call(plan)}"))
     notes = [f"{name}: {offer.reason}" for name, offer in zip(names, comparison.offers, strict=True) if offer.reason]
@@ -41,7 +43,7 @@ def offers_page(comparison: ClusterComparison) -> Page:
         about = [name for name, plan in plans.items() if note in plan.notes]
         notes.append(note if len(about) == len(plans) else f"{'; '.join(about)}: {note}")
     model = next((plan.graph.name for plan in plans.values()), "the job")
-    summary = " ".join([f"{len(plans)} of {len(table)} clusters can run {comparison.job}.", *comparison.verdicts])
+    summary = f"{len(plans)} of {len(table)} clusters can run {comparison.job}."
     return page_of(f"Which cluster for {model}", sections, sentence=summary, figures=cards, notes=notes)
 
 
@@ -49,26 +51,17 @@ def _caveat(comparison: ClusterComparison) -> str:
     if not (plans := list(filter(None, comparison.plans))):
         return ""
     return (
-        f"Predictions ({error_text(*plans)}). A price is for one GPU-hour. Days and cost count steps only: no "
-        "restarts, evaluation or saving. Below, capture_at is the function that was compared: from a shell, "
-        "capture_hf with your model and options."
+        f"Predictions ({error_text(*plans)}). A tie is within that error of the best. A price is for one GPU-hour. "
+        "Days and cost count steps only: no restarts, evaluation or saving."
     )
 
 
 def _bars(table: pd.DataFrame, column: str, texts: pd.Series) -> go.Figure:
-    rows = list(range(len(table)))
-    bars = go.Bar(
-        x=table[column].tolist(),
-        y=rows,
-        text=list(texts),
-        orientation="h",
-        textposition="outside",
-        cliponaxis=False,
-        marker_color=BLUE,
-        hoverinfo="skip",
-    )
-    figure = go.Figure(bars, {"height": 80 + 36 * len(rows), "showlegend": False})
-    names = [label(name) for name in table.cluster]
-    return figure.update_yaxes(
-        tickvals=rows, ticktext=names, range=[len(rows) - 0.5, -0.5], automargin=True, zeroline=False, showgrid=False
-    )
+    """Each bar has its value and name above it, which leaves it the whole width of a phone."""
+    rows = table[table[column].notna()]
+    bars = go.Bar(x=rows[column].tolist(), orientation="h", width=0.4, marker_color=BLUE, hoverinfo="skip")
+    figure = go.Figure(bars, {"height": 60 + 48 * len(rows), "showlegend": False})
+    for place, row in enumerate(rows.index):
+        text = f"<b>{texts[row]}</b> on {label(rows.cluster[row])}"
+        figure.add_annotation(text=text, x=0, y=place - 0.2, xanchor="left", yanchor="bottom", showarrow=False)
+    return figure.update_yaxes(visible=False, range=[len(rows) - 0.6, -0.7]).update_xaxes(showgrid=False)

@@ -72,8 +72,12 @@ def batch_text(plan: Plan) -> str:
     count = f"{'up to ' * bool(samples % ways)}{each:,} sample{'s' * (each > 1)}"
     text = f"{count} {sample_size(graph)}".rstrip()
     if cluster.n_gpus > 1:
-        sharing = [cluster.axis_names[axis] for axis, role in nearest.roles.items() if role in (TENSOR, SEQUENCE)]
-        text += " on each GPU" + (f" (shared along {listed(sharing)})" if sharing else "") + f", {samples:,} in all"
+        shared = [
+            f"{how} along {listed(cluster.axis_names[axis] for axis in axes)}"
+            for how, axes in (("shared", nearest.axes(TENSOR)), ("split", nearest.axes(SEQUENCE)))
+            if axes
+        ]
+        text += " on each GPU" + f" ({', '.join(shared)})" * bool(shared) + f", {samples:,} in all"
     if accum > 1:
         how = "gradient accumulation over " if graph.training else ""
         return f"{text}; {how}{accum:,} micro-steps makes {samples * accum:,} a step"

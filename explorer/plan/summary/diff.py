@@ -13,7 +13,7 @@ from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
 from explorer.plan.summary.outline import Branch, outline_of
-from explorer.plan.summary.verdict import is_tie, percent
+from explorer.plan.summary.verdict import error_of, is_tie, percent
 from explorer.units import format_bytes, format_time
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ def summary_of(before: Plan | Baseline, after: Plan | Baseline, changes: Sequenc
         f"peak memory {format_bytes(before.peak_memory)} → {format_bytes(after.peak_memory)}."
     )
     if is_tie(after.step_time, before.step_time, typical_error):
-        text += f" The difference is within the typical error of {typical_error:.0%}, so measure both."
+        error = error_of(*(each for each in (before, after) if isinstance(each, Plan)))
+        text += f" The difference is within the typical error of {error}, so measure both."
     return text
 
 

@@ -9,6 +9,7 @@ from explorer.plan.summary.nearest import nearest_of
 from explorer.plan.summary.sentence import differences
 from explorer.units import format_bytes, format_time
 
+PLAIN_RECIPES = ("ddp", "fsdp", "hsdp")
 _SAME = 5e-4  # of a step: it would print as 0.0%
 
 
@@ -56,11 +57,13 @@ def is_compared(plan: Plan) -> bool:
 
 
 def verdict(plan: Plan, baselines: Sequence[Baseline]) -> str:
-    """Against the nearest recipe, with the least recomputation that fits. If that falls short, any that does not."""
+    """The plan against its nearest recipe, and if that falls short, against a plain one that does not.
+
+    Each recipe's `baselines` go from the least recomputation to the most, and the first that fits counts.
+    """
     if not is_compared(plan):
         return ""
-    recipes = [baseline for baseline in baselines if baseline.recipe]
-    own = [recipe for recipe in recipes if recipe.recipe == nearest_of(plan).recipe]
+    own = [recipe for recipe in baselines if recipe.recipe == nearest_of(plan).recipe]
     sentences = []
     if nearest := next((recipe for recipe in own if recipe.peak_memory <= plan.memory_budget), None):
         sentences.append(_against(plan, nearest))
@@ -68,7 +71,9 @@ def verdict(plan: Plan, baselines: Sequence[Baseline]) -> str:
         need = format_bytes(min(recipe.peak_memory for recipe in own), round_up=True)
         sentences.append(f"{_named(plan, own[0])} does not fit the budget: it needs at least {need}.")
     if not (nearest and is_as_good(nearest, plan)):
-        if other := next((recipe for recipe in recipes if is_as_good(recipe, plan)), None):
+        if other := next(
+            (recipe for recipe in baselines if recipe.recipe in PLAIN_RECIPES and is_as_good(recipe, plan)), None
+        ):
             sentences.append(_against(plan, other))
     return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
 
