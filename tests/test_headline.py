@@ -29,6 +29,14 @@ def test_what_differs_follows_the_recipe():
     assert "FSDP over both GPUs.\n" in repr(explorer.solve(transformer(), h100s(2), recipe=explorer.Recipe()))
 
 
+def test_gpus_that_repeat_the_work_are_not_called_parallel():
+    assert "\nCompute repeated over all 4 GPUs.\n" in repr(explorer.solve(mlp_graph(1, 8, 8), h100s(4), recipe="ddp"))
+    plan = explorer.solve(mlp_graph(2, 8, 8), h100s(2, 4), recipe="ddp")
+    assert "\n2-way DDP over dp, but with compute repeated over tp.\n" in repr(plan)
+    positions = explorer.capture_hf(small_config("bert"), batch_size=4, seq_len=8)
+    assert "\nDDP over both GPUs.\n" in repr(explorer.solve(positions, h100s(2), recipe="ddp"))
+
+
 def test_a_gain_within_the_error_leaves_the_recipe_as_good():
     plan = explorer.solve(transformer(), h100s(4), recipe=explorer.Recipe(reshard_after_forward=False))
     gain = 1 - plan.step_time / explorer.solve(transformer(), h100s(4), recipe="fsdp").step_time

@@ -39,25 +39,13 @@ class Offer:
         network = f", {cluster.node_network * 8e-9:g} Gb/s" if cluster.n_gpus > cluster.gpus_per_node else ""
         return f"{cluster.n_gpus} × {cluster.gpu.name}{network}"
 
-
-def _step_time(offer: Offer) -> float | None:
-    return offer.plan and offer.plan.step_time
-
-
-def _step_cost(offer: Offer) -> float | None:
-    """In proportion to the cost of any run."""
-    return offer.plan.step_time * offer.cluster.n_gpus * offer.price if offer.plan and offer.price else None
+    def per_step(self, measure: str) -> float | None:
+        """A step's "step_time", "gpu_hours" or "cost", or None where that is unknown."""
+        gpu_hours = self.cluster.n_gpus / 3600
+        rate = {"step_time": 1, "gpu_hours": gpu_hours, "cost": self.price and self.price * gpu_hours}[measure]
+        return self.plan.step_time * rate if self.plan and rate else None
 
 
-def _gpu_time(offer: Offer) -> float | None:
-    return offer.plan and offer.plan.step_time * offer.cluster.n_gpus
-
-
-_MEASURES: dict[str, Callable[[Offer], float | None]] = {
-    "step_time": _step_time,
-    "gpu_hours": _gpu_time,
-    "cost": _step_cost,
-}
 # What may tell apart two offers of one name.
 _DETAILS: tuple[Callable[[Offer], str], ...] = (
     lambda offer: f"{offer.cluster.gpus_per_node} a node",
@@ -108,16 +96,17 @@ class ClusterComparison:
 
         A tie is a difference within the typical error. Two offers of one cluster err alike, so they tie only if equal.
         """
-        rows = [(_MEASURES[measure](offer), index, offer.plan) for index, offer in enumerate(self.offers)]
+        rows = [(offer.per_step(measure), index, offer.plan) for index, offer in enumerate(self.offers)]
         ranked = sorted((value, index, plan) for value, index, plan in rows if plan and value is not None)
         if not ranked:
             return []
         least, _, best = ranked[0]
-        return [
-            index
-            for value, index, plan in ranked
-            if is_tie(value, least, 0 if plan.cluster == best.cluster else max(plan.typical_error, best.typical_error))
-        ]
+
+        def error(plan: Plan) -> float:
+            is_same = (plan.cluster.gpu, plan.step_time) == (best.cluster.gpu, best.step_time)
+            return 0.0 if is_same else max(plan.typical_error, best.typical_error)
+
+        return [index for value, index, plan in ranked if is_tie(value, least, error(plan))]
 
     @property
     def job(self) -> str:
@@ -198,7 +187,7 @@ class ClusterComparison:
         for name, (title, form) in forms.items():
             if table[name].notna().any():
                 columns[title] = ["" if math.isnan(value) else form(value) for value in table[name]]
-        for measure in _MEASURES:
+        for measure in ("step_time", "gpu_hours", "cost"):
             if len(tied := self.leaders(measure)) > 1 and (title := forms[measure][0]) in columns:
                 columns[title] = [f"{text} (tie)" if row in tied else text for row, text in enumerate(columns[title])]
         return pd.DataFrame(columns)

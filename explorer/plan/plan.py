@@ -215,5 +215,5 @@ class Plan:
         baselines = self.known_baselines
         if baselines is None:
             with suppress(ImportError):
-                baselines = deferred.headline_baselines(self)
+                baselines = tuple(deferred.headline_baselines(self))
         return deferred.headline_text(self, baselines or ())

@@ -14,8 +14,8 @@ from explorer.program.instructions import Compute, Convert, Store
 from explorer.sharding.layout import Layout
 
 DATA, TENSOR, SEQUENCE, REPLICATED = "data parallel", "tensor parallel", "sequence split", "replicated"
-CHEAP = "elementwise ops"
-_BY_OP = {ops.EMBEDDING: "the embeddings", ops.GROUPED_MATMUL: "the experts"} | dict.fromkeys(
+CHEAP, EMBEDDINGS = "elementwise ops", "the embeddings"
+_BY_OP = {ops.EMBEDDING: EMBEDDINGS, ops.GROUPED_MATMUL: "the experts"} | dict.fromkeys(
     ops.CONVOLUTIONS, "the convolutions"
 )
 

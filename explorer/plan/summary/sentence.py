@@ -11,6 +11,7 @@ from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.roles import (
     CHEAP,
     DATA,
+    EMBEDDINGS,
     REPLICATED,
     SEQUENCE,
     TENSOR,
@@ -72,7 +73,9 @@ def _recipe(plan: Plan, nearest: Nearest) -> str:
         clauses.append(over("FSDP" if shard else "DDP" if plan.graph.training else _NOUNS[DATA], shard or replicate))
     if tensor := nearest.axes(TENSOR):
         clauses.append(over(_NOUNS[TENSOR], tensor))
-    return " and ".join(clauses) or ("one GPU" if cluster.n_gpus == 1 else "the layout of one GPU")
+    return " and ".join(clauses) or (
+        "one GPU" if cluster.n_gpus == 1 else over(_NOUNS[REPLICATED], list(nearest.roles))
+    )
 
 
 def _other_roles(plan: Plan, nearest: Nearest) -> list[str]:
@@ -83,13 +86,16 @@ def _other_roles(plan: Plan, nearest: Nearest) -> list[str]:
         by_part[parts.get(use.node.id, "the layers")].append(use)
     whole, has_parts = sum(use.size for use in uses), len(by_part) > 1
     by_part = {part: in_part for part, in_part in by_part.items() if sum(u.size for u in in_part) > _MINOR_PART * whole}
+    is_idle = not (nearest.shard or nearest.replicate or nearest.axes(TENSOR))
     clauses = []
     for role, noun in _NOUNS.items():
         axes = defaultdict(list)  # those of which the same is said are said together
         for axis, main in nearest.roles.items():
             shares = {part: _share(in_part, axis, role) for part, in_part in by_part.items()}
             named = {part: share for part, share in shares.items() if share >= _WORTH_SAYING}
-            if role == (TENSOR if main == TENSOR else DATA) or not (named or role == main):
+            if role == REPLICATED:  # a lookup costs nothing to repeat, and one of positions has no batch to split
+                named.pop(EMBEDDINGS, None)
+            if role == (main if main == TENSOR or is_idle else DATA) or not (named or role == main):
                 continue
             if not named or (role == main and min(shares.values()) > 1 - _WORTH_SAYING):
                 where = ""
@@ -100,7 +106,7 @@ def _other_roles(plan: Plan, nearest: Nearest) -> list[str]:
             axes[where].append(axis)
         if axes:
             first, *others = (f"over {_names(plan, alike)}{where}" for where, alike in axes.items())
-            clauses.append(f"{noun} {first}" + (f" ({' and '.join(others)} too)" if others else ""))
+            clauses.append(f"{noun} {first}" + (f" (and {' and '.join(others)})" if others else ""))
     return clauses
 
 
