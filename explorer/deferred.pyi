@@ -1,3 +1,4 @@
+from explorer.fsdp2.gradients.reduction import saved_reduction as saved_reduction
 from explorer.fsdp2.source.to_torch import to_torch as to_torch
 from explorer.plan.files.plan_file import save_plan as save_plan
 from explorer.plan.summary.diff import Diff as Diff

@@ -33,12 +33,12 @@ def case(name, mesh=None, changes=None, dtype=None, by_hand=False, tight=False, 
     return plan, job | {"mesh": dict(cluster.mesh), "source": "" if by_hand else plan.to_torch()}
 
 
-def on_torchrun(cases, folder):
+def on_torchrun(cases, folder, script="tests.stock_ranks"):
     torch.save({name: copy.deepcopy(job) for name, (_, job) in cases.items()}, folder / "cases")
     (ranks,) = {plan.cluster.n_gpus for plan, _ in cases.values()}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launcher, f"--nproc-per-node={ranks}", "-m", "tests.stock_ranks", str(folder)],
+        [*launcher, f"--nproc-per-node={ranks}", "-m", script, str(folder)],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         capture_output=True,
@@ -119,10 +119,12 @@ def test_repeated_blocks_are_loops_and_only_torch_is_imported():
         case("llama", changes={"num_hidden_layers": count}, recipe="fsdp+tp", recompute="selective")[1]["source"]
         for count in (2, 12)
     )
-    assert len(few.splitlines()) == len(many.splitlines()) < 120
+    assert len(few.splitlines()) == len(many.splitlines()) < 180
     assert max(map(len, many.splitlines())) <= 120
     imports = [node for node in ast.walk(ast.parse(many)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports} == {"torch"}
+    assert {
+        getattr(node, "module", node.names[0].name).split(".")[0] for node in imports
+    } - sys.stdlib_module_names == {"torch"}
 
 
 def test_names_stay_text():

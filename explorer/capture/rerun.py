@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from explorer.capture.arguments import map_tensors, positional_names
 from explorer.graph import Graph
 from explorer.graph.modules import Resize
 
@@ -70,6 +71,13 @@ def _resize_item(resize: Resize, items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _resize_input(resize: Resize, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not resize.module:  # the slot is one of the graph's inputs, however deep in the arguments
+
+        def visit(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return _resized(resize, tensor) if resize.slot in (name, f"input.{name}") else tensor
+
+        names = positional_names(module, len(args))
+        return tuple(map(partial(map_tensors, visit), names, args)), map_tensors(visit, "", kwargs)
     if resize.slot in kwargs:
         return args, kwargs | {resize.slot: _resized(resize, kwargs[resize.slot])}
     return _resize_item(resize, args), kwargs

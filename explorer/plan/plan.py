@@ -72,6 +72,8 @@ class Plan:
     decisions: FoldedDecisions = ()
     # Not an argument, so that a changed copy of a plan is compared anew.
     known_baselines: tuple[Baseline, ...] | None = field(default=None, init=False)
+    # How a recipe's loss depends on the batch. That takes the model to find out, so a file keeps it for `to_torch`.
+    known_reduction: tuple[float, str] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "notes", tuple(note if isinstance(note, Note) else Note(note) for note in self.notes))
@@ -198,6 +200,8 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one JSON file that holds all that a replay or a report needs, and no weights."""
         self._compare_with_baselines()
+        if self.recipe is not None and self.graph.rerun is not None:
+            object.__setattr__(self, "known_reduction", deferred.saved_reduction(self))
         return deferred.save_plan(self, path)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:

@@ -2,8 +2,8 @@
 
 import math
 
+from explorer.fsdp2.gradients.reduction import reduction_of
 from explorer.fsdp2.resolve import ResolvedRecipe, compute_dtype_of
-from explorer.fsdp2.source.loss import sums_over_batch
 from explorer.fsdp2.source.text import (
     Lines,
     by_block,
@@ -13,6 +13,7 @@ from explorer.fsdp2.source.text import (
     text,
     tuple_of,
 )
+from explorer.fsdp2.source.weights import check_units
 from explorer.plan.plan import Plan
 
 
@@ -23,10 +24,7 @@ def _uses_fsdp(plan: Plan, resolved: ResolvedRecipe) -> bool:
 
 def mesh_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     names, shape = plan.cluster.axis_names, plan.cluster.shape
-    lines = [
-        "if list(zip(mesh.mesh_dim_names or (), mesh.shape)) != list(MESH.items()):",
-        '    raise ValueError(f"this plan is for the mesh {MESH}, not {mesh}")',
-    ]
+    lines: Lines = []
     others = tuple(axis for axis, size in enumerate(shape) if size > 1 and axis not in resolved.data_axes)
     groups = {"replicate": resolved.replicate} if resolved.replicate else {}
     groups |= {"shard": resolved.shard} if _uses_fsdp(plan, resolved) else {}
@@ -48,24 +46,40 @@ def mesh_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     return lines + ([f"tensor_mesh = mesh[{label['tensor']}]"] if resolved.tensor_parallel else [])
 
 
-def _copies(plan: Plan, resolved: ResolvedRecipe) -> int | None:
-    """For a loss that is a sum over the batch, how many ranks hold each sample. FSDP and DDP assume a mean."""
-    if not resolved.batch_axes or not plan.graph.training or not sums_over_batch(resolved.model):
-        return None
-    return math.prod(plan.cluster.shape[axis] for axis in resolved.data_axes if axis not in resolved.batch_axes)
+def batch_ranks(plan: Plan, resolved: ResolvedRecipe) -> int:
+    """The number of parts that a batch is split into."""
+    return math.prod(plan.cluster.shape[axis] for axis in resolved.batch_axes)
+
+
+def _scale(plan: Plan, resolved: ResolvedRecipe) -> float:
+    """One device's gradient over the mean of the ranks', which FSDP and DDP take."""
+    return batch_ranks(plan, resolved) ** float(reduction_of(plan).power)
+
+
+def layout_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
+    """The graph has no strides, so any weight may be in channels_last or transposed."""
+    if not _uses_fsdp(plan, resolved):
+        return []
+    return [
+        "for weight in model.parameters():  # FSDP takes no other layout, such as channels_last",
+        "    weight.data = weight.data.contiguous()",
+    ]
 
 
 def ddp_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
-    graph, tree = plan.graph, resolved.model.tree
+    graph = plan.graph
     lines = ["model.to(mesh.device_type)"]
     if not resolved.replicate or not graph.training:
         return lines
     ranks = math.prod(plan.cluster.shape[axis] for axis in resolved.replicate)
-    if copies := _copies(plan, resolved):
+    # DDP waits for the gradient of each weight that asks for one, and the graph does not say which are frozen.
+    trained = sum(parameter.has_gradient for parameter in graph.parameters.values())
+    unused = f"sum(weight.requires_grad for weight in model.parameters()) > {trained}"
+    if (scale := _scale(plan, resolved)) != 1:
         lines += [
-            "for weight in model.parameters():  # the loss is a sum over the batch, and DDP takes a mean",
+            "for weight in model.parameters():  # DDP takes a mean over the ranks, and the loss is not one",
             "    if weight.requires_grad:",
-            f"        weight.register_hook(lambda gradient: gradient * {ranks // copies})",
+            f"        weight.register_hook(lambda gradient: gradient * {scale})",
         ]
     return lines + call(
         "replicate",
@@ -73,26 +87,32 @@ def ddp_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
         process_group=None if ranks == plan.cluster.n_gpus else "data_mesh.get_group()",
         gradient_as_bucket_view="True",
         broadcast_buffers="False",
-        find_unused_parameters=None if all(map(tree.weight_users, graph.parameters)) else "True",
+        find_unused_parameters=unused if trained < len(graph.parameters) else None,
     )
 
 
 def fsdp_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     if not _uses_fsdp(plan, resolved):
         return ["model.to(mesh.device_type)"]
+    check_units(resolved, plan.settings.reduce_dtype)
     graph, lines = plan.graph, []
+    if not graph.training and len({parameter.dtype for parameter in graph.parameters.values()}) > 1:
+        lines += ["model.requires_grad_(False)  # only then may a unit have several dtypes"]
     dtypes = {"param_dtype": compute_dtype_of(graph), "reduce_dtype": plan.settings.reduce_dtype}
     policy: dict[str, str | None] = {key: f"torch.{dtype}" for key, dtype in dtypes.items() if dtype}
     options: dict[str, str | None] = {"mesh": "data_mesh"}
     if policy and resolved.units:
         lines += call("precision = MixedPrecisionPolicy", **policy, cast_forward_inputs="False")
         options["mp_policy"] = "precision"
-    copies = _copies(plan, resolved)
+    scale = _scale(plan, resolved)
+    divisor = math.prod(plan.cluster.shape[axis] for axis in resolved.data_axes) / scale
     if any(not graph.nodes[parameter.node].shape for parameter in graph.parameters.values()):
-        divisor = copies or math.prod(plan.cluster.shape[axis] for axis in resolved.data_axes)
         lines += [
             "scalars = {weight for weight in model.parameters() if weight.ndim == 0}",
             "for weight in scalars:",
+            "    if weight.is_meta:  # to_empty would make a new one, without the hook",
+            "        empty = torch.empty_like(weight, device=mesh.device_type)",
+            "        torch.utils.swap_tensors(weight, torch.nn.Parameter(empty, weight.requires_grad))",
             "    weight.data = weight.data.to(mesh.device_type)",
             "    if weight.requires_grad:",
             f"        weight.register_hook(reduce_over(data_mesh.get_all_groups(), {divisor}))",
@@ -118,11 +138,11 @@ def fsdp_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
         lines += call("precision = MixedPrecisionPolicy", **policy)
         options["mp_policy"] = "precision"
     lines += shard("model", "", "")
-    if copies:
+    if scale != 1:
         lines += [
-            "for module in model.modules():  # the loss is a sum over the batch, and FSDP would take a mean",
+            "for module in model.modules():  # FSDP would take a mean over the ranks, and the loss is not one",
             '    if hasattr(module, "set_gradient_divide_factor"):',
-            f"        module.set_gradient_divide_factor({float(copies)})",
+            f"        module.set_gradient_divide_factor({divisor})",
             "        module.set_force_sum_reduction_for_comms(True)",
         ]
     return lines

@@ -12,7 +12,7 @@ IMPORTS = {
     "torch.distributed._composable.replicate": ("replicate",),
     "torch.distributed.device_mesh": ("DeviceMesh",),
     "torch.distributed.fsdp": ("MixedPrecisionPolicy", "fully_shard"),
-    "torch.distributed.tensor": ("DTensor", "Replicate", "Shard", "distribute_module", "distribute_tensor"),
+    "torch.distributed.tensor": ("DTensor", "Partial", "Replicate", "Shard", "distribute_module", "distribute_tensor"),
     "torch.distributed.tensor.parallel": (
         "ColwiseParallel",
         "PrepareModuleInput",
@@ -72,6 +72,59 @@ def selective():
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)
+''',
+    "watch_counts": '''
+def watch_counts(model, mesh, *counters, steps=100):
+    """Warn if the ranks' losses are means over different counts, as with padding. It looks at the first steps."""
+    names = list(inspect.signature(model.forward).parameters)
+
+    def part_of(whole, key):
+        if isinstance(whole, (list, tuple)) and key.isdigit():
+            whole = {str(index): part for index, part in enumerate(whole)}
+        return whole.get(key) if hasattr(whole, "get") else getattr(whole, key, None)
+
+    def hook(model, args, kwargs):
+        nonlocal steps
+        if steps and model.training and torch.is_grad_enabled():
+            steps -= 1
+            given, counts = {"args": args, **dict(zip(names, args)), **kwargs}, []
+            for name, count in counters:
+                x = functools.reduce(part_of, name.split("."), given)
+                counts.append(float(count(x)) if torch.is_tensor(x) else 0.0)
+            counts = torch.tensor(counts, dtype=torch.float32, device=mesh.device_type)
+            torch.distributed.all_reduce(ends := torch.stack([counts, -counts]), torch.distributed.ReduceOp.MAX)
+            if (ends[0] != -ends[1]).any():
+                steps = 0
+                warnings.warn(
+                    "The ranks' losses are means over different counts, so the gradients are not the whole batch's, "
+                    "unless you multiply each rank's loss by its count over the mean of all ranks' counts."
+                )
+
+    model.register_forward_pre_hook(hook, with_kwargs=True)
+''',
+    "sync_batch_norms": '''
+def sync_batch_norms(model, mesh):
+    """Give batch norm the statistics of the whole batch. SyncBatchNorm needs GPUs, so CPUs gather the batch."""
+    split, partial = [Shard(0)] * mesh.ndim, [Partial()] * mesh.ndim
+
+    def gather(norm, args):
+        if norm.training or norm.running_mean is None:
+            return DTensor.from_local(args[0].contiguous(), mesh, split).full_tensor(grad_placements=partial)
+
+    def keep_own(norm, args, y):
+        if norm.training or norm.running_mean is None:
+            for axis in range(mesh.ndim):
+                y = y.chunk(mesh.size(axis))[mesh.get_local_rank(axis)]
+            return y.clone()
+
+    for parent in list(model.modules()):
+        for name, norm in list(parent.named_children()):
+            if type(norm).forward is torch.nn.BatchNorm2d.forward:  # and 1d and 3d, but no subclass that does more
+                if mesh.device_type != "cpu":
+                    setattr(parent, name, torch.nn.SyncBatchNorm.convert_sync_batchnorm(norm))
+                elif gather not in norm._forward_pre_hooks.values():
+                    norm.register_forward_pre_hook(gather)
+                    norm.register_forward_hook(keep_own)
 ''',
     "reduce_over": '''
 def reduce_over(groups, divisor):

@@ -6,8 +6,10 @@ import textwrap
 import warnings
 
 from explorer.errors import ExplorerError, ExplorerWarning
+from explorer.fsdp2.gradients.counts import Count
+from explorer.fsdp2.gradients.reduction import reduction_of, uneven_counts
 from explorer.fsdp2.resolve import ResolvedRecipe, resolve
-from explorer.fsdp2.source.data_parallel import ddp_lines, fsdp_lines, mesh_lines
+from explorer.fsdp2.source.data_parallel import batch_ranks, ddp_lines, fsdp_lines, layout_lines, mesh_lines
 from explorer.fsdp2.source.refusal import refusal
 from explorer.fsdp2.source.tensor_parallel import tensor_parallel_lines
 from explorer.fsdp2.source.text import (
@@ -15,6 +17,7 @@ from explorer.fsdp2.source.text import (
     IMPORTS,
     Lines,
     by_block,
+    call,
     dict_of,
     indented,
     loops,
@@ -22,6 +25,7 @@ from explorer.fsdp2.source.text import (
     text,
     tuple_of,
 )
+from explorer.fsdp2.source.weights import dtype_lines
 from explorer.graph import ops
 from explorer.plan.plan import Plan
 from explorer.units import format_bytes, format_time
@@ -31,21 +35,23 @@ def to_torch(plan: Plan) -> str:
     if plan.recipe is None:
         raise ExplorerError(refusal(plan))
     resolved = resolve(plan.graph, plan.cluster, plan.settings, plan.recipe, "none")
-    for caveat in _caveats(plan, resolved):
-        warnings.warn(caveat, ExplorerWarning, stacklevel=3)
     steps = [
+        _mesh_check() + dtype_lines(plan.graph),
+        _settings(plan, resolved) + layout_lines(plan, resolved),
         mesh_lines(plan, resolved),
-        _model_settings(plan, resolved),
         tensor_parallel_lines(resolved.tensor_parallel) if resolved.tensor_parallel else [],
         _checkpoints(plan, resolved),
         ddp_lines(plan, resolved) if resolved.is_ddp else fsdp_lines(plan, resolved),
     ]
+    for caveat in (*_caveats(plan, resolved), *uneven_counts(plan, batch_ranks(plan, resolved))):
+        warnings.warn(caveat, ExplorerWarning, stacklevel=3)
     body = [line for step in steps if step for line in (*step, "")][:-1]
     function = "\n".join(["def parallelize(model, mesh):", *indented([*body, "return model"])])
     helpers = [helper.strip() for name, helper in HELPERS.items() if name in _names(function)]
     code = "\n\n\n".join([function, *helpers])
     used = _names(code)
-    imports = ["import torch"] if "torch" in used else []
+    imports = [f"import {module}" for module in ("functools", "inspect", "warnings") if module in used]
+    imports += [""] * bool(imports) + ["import torch"]
     for module, names in IMPORTS.items():
         if wanted := [name for name in names if name in used]:
             line = f"from {module} import {', '.join(wanted)}"
@@ -54,6 +60,7 @@ def to_torch(plan: Plan) -> str:
     constants = [
         f"MESH = {dict_of({name: str(size) for name, size in plan.cluster.mesh.items()})}",
         f"DATA_AXES = {tuple_of(text(axes[axis]) for axis in resolved.batch_axes)}  # split each batch over these",
+        *_priced(plan, resolved),
     ]
     top = "\n\n".join("\n".join(part) for part in (_header(plan, resolved), imports, constants) if part)
     return f"{top}\n\n\n{code}\n"
@@ -65,9 +72,14 @@ def _names(code: str) -> set[str]:
 
 def _caveats(plan: Plan, resolved: ResolvedRecipe) -> list[str]:
     """Why the source may not compute what one device does."""
-    caveats: list[str] = [note for note in plan.notes if note.code in ("tensor_parallel_unchecked", "batch_mixed")]
-    samples, ranks = resolved.model.dims.batch_size, math.prod(plan.cluster.shape[axis] for axis in resolved.batch_axes)
-    if samples % ranks:
+    caveats: list[str] = [note for note in plan.notes if note.code == "tensor_parallel_unchecked"]
+    reduction, samples, ranks = reduction_of(plan), resolved.model.dims.batch_size, batch_ranks(plan, resolved)
+    mixed = [note for note in plan.notes if note.code == "batch_mixed"]
+    if reduction.caveat:
+        caveats += mixed or [reduction.caveat]
+    elif not resolved.model.mixed:  # otherwise the note is of an op that was just found to keep the samples apart
+        caveats += mixed
+    if samples % ranks and reduction.power != 1:
         caveats.append(
             f"{ranks} ranks do not divide the batch of {samples}, so the mean of their means is not the batch's mean. "
             f"Use a multiple of {ranks}."
@@ -78,8 +90,11 @@ def _caveats(plan: Plan, resolved: ResolvedRecipe) -> list[str]:
 def _header(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     """The docstring has none of the user's text, and keeps it off the two lines where Python looks for an encoding."""
     advice = ["Pass parallelize() the one-device model, and make the optimizer afterwards, with fused=True."]
-    if resolved.batch_axes:
-        advice.append("Each rank's loss is that of its own samples; the gradients are those of the whole batch.")
+    if resolved.batch_axes and plan.graph.training:
+        if not any(node.op == "loss" for node in plan.graph.nodes):
+            advice.append("No loss was captured. Each rank's must be a mean over its own samples, with equal counts.")
+        elif not _caveats(plan, resolved):
+            advice.append("Each rank's loss is that of its own samples; the gradients are those of the whole batch.")
     if len(resolved.batch_axes) < sum(size > 1 for size in plan.cluster.shape):
         advice.append("Ranks that share a part of the batch need the same samples, and the same random seed.")
     prediction = f"{format_time(plan.step_time).replace('µ', 'u')} a step, {format_bytes(plan.peak_memory)} at the peak"
@@ -99,8 +114,47 @@ def _header(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     ]
 
 
-def _model_settings(plan: Plan, resolved: ResolvedRecipe) -> Lines:
-    graph, lines = plan.graph, []
+def _priced(plan: Plan, resolved: ResolvedRecipe) -> Lines:
+    """The constants that say which step the prediction is for."""
+    graph, ranks = plan.graph, batch_ranks(plan, resolved)
+    shapes = {
+        name: [
+            -(-size // ranks) if dim == given.batch_dim else size
+            for dim, size in enumerate(graph.nodes[given.node].shape)
+        ]
+        for name, given in graph.inputs.items()
+    }
+    items = [f"{text(name)}: {tuple(shape)}" for name, shape in shapes.items()]
+    inputs = [f"INPUT_SHAPES = {{{', '.join(items)}}}"]
+    samples = resolved.model.dims.batch_size
+    return [
+        "",
+        f"# What was priced, with the optimizer {text(plan.settings.optimizer)}. Longer inputs need more memory.",
+        f"MICRO_BATCH = {-(-samples // ranks)}  # a rank's samples in one forward, of {samples} on all ranks",
+        *(inputs if len(inputs[0]) <= 120 else ["INPUT_SHAPES = {", *(f"    {item}," for item in items), "}"]),
+        f"GRAD_ACCUM = {plan.settings.grad_accum}  # micro-batches in a step; each reduces its gradients",
+    ]
+
+
+def _counted(count: Count) -> str:
+    """An input's name, and a function that counts in it. It counts all of an input that the loss reads a slice of."""
+    test = ""
+    if count.test:
+        number = count.test.args["other"]
+        test = f".{ops.short_name(count.test.op)}({number if math.isfinite(number) else f'float({text(str(number))})'})"
+    return f"({text(count.source.name)}, lambda x: x{test}.sum())"
+
+
+def _mesh_check() -> Lines:
+    return [
+        "if list(zip(mesh.mesh_dim_names or (), mesh.shape)) != list(MESH.items()):",
+        '    raise ValueError(f"this plan is for the mesh {MESH}, not {mesh}")',
+    ]
+
+
+def _settings(plan: Plan, resolved: ResolvedRecipe) -> Lines:
+    graph = plan.graph
+    lines = [f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {plan.tf32}"]
     if graph.training and any(module.caches for module in graph.modules.values()):
         lines += [
             "for module in model.modules():  # a cache would take memory, and grow when a block runs again",
@@ -108,8 +162,10 @@ def _model_settings(plan: Plan, resolved: ResolvedRecipe) -> Lines:
             "        module.config.use_cache = False",
         ]
     if resolved.batch_axes and any(node.op == ops.BATCH_NORM for node in graph.nodes):
-        lines += ['if mesh.device_type != "cpu":  # where batch norm can take the statistics of all ranks']
-        lines += ["    torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)"]
+        lines += ["sync_batch_norms(model, mesh[DATA_AXES])"]
+    counts = [count for count in reduction_of(plan).counts if count.source.op == "input"]
+    if counts:
+        lines += call("watch_counts", "model", "mesh", *dict.fromkeys(map(_counted, counts)))
     return lines
 
 

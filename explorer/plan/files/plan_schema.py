@@ -10,12 +10,26 @@ from explorer.plan.files.program_schema import DECISIONS, PROGRAM
 from explorer.plan.plan import Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.program.pricing import StepSettings
-from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Field, either, mapping, nullable, number, record, sequence
+from explorer.schema import (
+    AMOUNT,
+    FLAG,
+    INTEGER,
+    TEXT,
+    Field,
+    either,
+    mapping,
+    nullable,
+    number,
+    pair,
+    record,
+    sequence,
+)
 
 
-def _plan(known_baselines: tuple[Baseline, ...] | None, **fields: Any) -> Plan:
+def _plan(known_baselines: tuple[Baseline, ...] | None, known_reduction: Any, **fields: Any) -> Plan:
     plan = Plan(**fields)
     object.__setattr__(plan, "known_baselines", known_baselines)
+    object.__setattr__(plan, "known_reduction", known_reduction)
     return plan
 
 
@@ -70,4 +84,5 @@ PLAN = record(
     recipe=nullable(_RECIPE),
     decisions=DECISIONS,
     baselines=Field(nullable(sequence(_BASELINE)), default=None, attribute="known_baselines"),
+    reduction=Field(nullable(pair(number(-16, 16), TEXT)), default=None, attribute="known_reduction"),
 )
