@@ -91,7 +91,7 @@ def test_a_scale_taken_from_a_split_dim_is_noticed():
 
 def test_a_whole_weight_among_split_features_gets_its_whole_gradient():
     def step(m, x, per_head):
-        return m.down(per_head(m, m.up(x).view(8, -1, 16)).flatten(1)).mean()
+        return m.down(per_head(m, m.up(x).view(len(x), -1, 16)).flatten(1)).mean()
 
     def plan(per_head):
         parts = {"norm": nn.LayerNorm(16), "gain": nn.Parameter(torch.ones(16))}

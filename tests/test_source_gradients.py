@@ -3,6 +3,7 @@
 import re
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,13 +27,13 @@ def written(plan):
     return source, [str(item.message) for item in caught if item.category is ExplorerWarning]
 
 
-def plan_of(model, args, recipe="fsdp", **options):
-    cluster = h100s(1, 2) if recipe == "fsdp+tp" else h100s(2)
+def plan_of(model, args, recipe="fsdp", cluster=None, **options):
+    cluster = cluster or (h100s(1, 2) if recipe == "fsdp+tp" else h100s(2))
     return explorer.solve(explorer.capture(model, args, **options), cluster, recipe=recipe)
 
 
-def case(name, recipe="fsdp", size=4, uneven=False, **job):
-    plan = plan_of(build(name), batch(size), recipe)
+def case(name, recipe="fsdp", size=4, uneven=False, cluster=None, **job):
+    plan = plan_of(build(name), batch(size), recipe, cluster)
     source, said = written(plan)
     inputs = dict(zip("xy", batch(size, uneven), strict=True))
     return plan, job | {"model": name, "source": source, "said": said, "batch": inputs}
@@ -76,6 +77,16 @@ def test_the_manual_loads_a_model_from_meta(tmp_path):
         source, said = written(plan)
         model.bfloat16().save_pretrained(folder := str(tmp_path / f"{name} {tied}"), max_shard_size="300KB")
         cases[folder] = plan, {"folder": folder, "recipe": recipe, "source": source, "said": said, "batch": inputs}
+    assert outcomes(cases, tmp_path) == dict.fromkeys(cases, (True, False))
+
+
+@pytest.mark.sweep
+def test_losses_on_two_axes(tmp_path):
+    cases = {
+        f"{name}, {recipe}": case(name, recipe, size=8, cluster=h100s(2, 2))
+        for name in ("batch norm", "sum / sqrt(len)", "sum * weight", "cross entropy")
+        for recipe in ("ddp", "fsdp", "hsdp", "fsdp+tp")
+    }
     assert outcomes(cases, tmp_path) == dict.fromkeys(cases, (True, False))
 
 
@@ -216,6 +227,24 @@ def test_each_weight_is_checked_against_its_own_dtype(mesh):
     for wide in ((), (1, 2)):
         with pytest.raises(ValueError, match=f"layers.{len(wide) or 1}.weight is"):
             parallelize(model(*wide), mesh)
+
+
+def test_a_result_that_fsdp_can_not_look_into_is_refused(mesh):
+    def sharded(wrap):
+        model = Step(lambda m, x: wrap(y=m.fc(x).tanh()), fc=nn.Linear(8, 8))
+        graph = explorer.capture(model, torch.randn(4, 8), compute_dtype="bf16")
+        return names_in(explorer.solve(graph, h100s(1), recipe=Recipe(units=())))["parallelize"](model, mesh)
+
+    (model := sharded(dict))(torch.randn(4, 8))["y"].sum().backward()
+    assert model.fc.bias.grad.full_tensor().any()
+    with pytest.raises(TypeError, match="can't find the tensors in a SimpleNamespace"):
+        sharded(SimpleNamespace)(torch.randn(4, 8))
+
+
+def test_a_sparse_weight_is_explained():
+    model = Step(lambda m, x: (x @ m.w.to_dense()).mean(), w=nn.Parameter(torch.eye(8).to_sparse()))
+    with pytest.raises(ExplorerError, match="'w' is sparse"):
+        plan_of(model, (torch.randn(4, 8),)).to_torch()
 
 
 def test_the_source_states_what_was_priced():

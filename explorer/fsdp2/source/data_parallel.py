@@ -121,7 +121,11 @@ def fsdp_lines(plan: Plan, resolved: ResolvedRecipe) -> Lines:
 
     def shard(root: str, path: str, inner: str) -> Lines:
         keeps = path and path not in resolved.resharded
-        return call("fully_shard", submodule(root, inner), **options, reshard_after_forward="False" if keeps else None)
+        module, calls = submodule(root, inner), graph.modules[path].calls
+        needs_hook = graph.training and (not keeps if path else not resolved.units)
+        is_record = any(made.returned < 0 for made in calls)
+        check = [f"{module}.register_forward_hook(check_result)"] if needs_hook and is_record else []
+        return check + call("fully_shard", module, **options, reshard_after_forward="False" if keeps else None)
 
     # A unit must come before the one around it, which takes the weights that are left.
     depth = {path: sum(path.startswith(f"{other}.") for other in resolved.units) for path in resolved.units}

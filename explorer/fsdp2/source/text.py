@@ -126,6 +126,12 @@ def sync_batch_norms(model, mesh):
                     norm.register_forward_pre_hook(gather)
                     norm.register_forward_hook(keep_own)
 ''',
+    "check_result": '''
+def check_result(module, args, result):
+    """FSDP starts a unit's backward from the tensors that it finds in the result."""
+    if not isinstance(result, (torch.Tensor, dict, list, tuple)) and not hasattr(result, "__dataclass_fields__"):
+        raise TypeError(f"FSDP can't find the tensors in a {type(result).__name__}. Return a tuple, dict or dataclass.")
+''',
     "reduce_over": '''
 def reduce_over(groups, divisor):
     """A hook for the gradient of a scalar parameter, which FSDP can't hold."""

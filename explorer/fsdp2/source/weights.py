@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+import torch
+
 from explorer.errors import ExplorerError
 from explorer.fsdp2.resolve import ResolvedRecipe
 from explorer.fsdp2.source.text import Lines, text
@@ -43,6 +45,10 @@ def check_units(resolved: ResolvedRecipe, reduce_dtype: str | None) -> None:
     graph = resolved.model.graph
     units: dict[str, dict[str, str]] = defaultdict(dict)
     for name, parameter in graph.parameters.items():
+        if parameter.node in graph.tensors and graph.tensors[parameter.node].layout != torch.strided:
+            raise ExplorerError(
+                f"{name!r} is sparse, and fully_shard takes only dense weights. Store it with to_dense()."
+            )
         if parameter.has_gradient and 0 in graph.nodes[parameter.node].shape:
             raise ExplorerError(
                 f"{name!r} has no elements, and fully_shard can't reduce its gradient. "
