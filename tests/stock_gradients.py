@@ -1,8 +1,9 @@
 """Run under torchrun: each generated source's gradients against one device's, with explorer made unimportable."""
 
+import contextlib
+import io
 import json
 import sys
-import warnings
 from pathlib import Path
 
 sys.modules["explorer"] = None
@@ -52,13 +53,13 @@ def run(case):
     wanted, batch = backward(reference, case["batch"]), case["batch"]
     for axis in source["DATA_AXES"]:
         batch = {key: x.chunk(mesh[axis].size())[mesh.get_local_rank(axis)] for key, x in batch.items()}
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
         grads = backward(model, batch)
     assert grads.keys() == wanted.keys()
     floor = max(grad.abs().max() for grad in wanted.values() if grad.numel()) / 1000
     errors = [(grads[name] - g).abs().max() / max(g.abs().max(), floor) for name, g in wanted.items() if g.numel()]
     dist.all_reduce(error := torch.tensor(errors, dtype=torch.float32).max(), dist.ReduceOp.MAX)
-    return {"error": error.item(), "warned": any("different counts" in str(item.message) for item in caught)}
+    return {"error": error.item(), "warned": "different counts" in printed.getvalue()}
 
 
 if __name__ == "__main__":

@@ -161,6 +161,9 @@ def programs_that_think_of_ranks_go_on():
     for loss in (by_hand, logs_its_length):
         step(model, reference, "shard_batch", loss, (x, y, k))
     assert_same_step(model, reference, in_micro_batches)
+    norms = {each: nn.BatchNorm1d(3) for each in (model, reference)}
+    assert_same_step(model, reference, lambda m: norms[m](m(*cut(m, "shard_batch", x))).exp().mean())
+    assert_close(*(norm.running_mean for norm in norms.values()))
     (_, share), _ = model.shard_batch(x, y)
     own = y.chunk(2)[model.data_rank]
     torch.save(share, file := io.BytesIO())

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import itertools
 import random
@@ -137,6 +138,11 @@ def caches_a_table(m, h):
     return h * m.t
 
 
+@functools.cache
+def table_of(size):
+    return torch.arange(size).float().cos()
+
+
 def grows_a_buffer(m, h):
     new = h.detach().mean(0, keepdim=True)
     m.kept = new if m.kept is None else torch.cat([m.kept, new])
@@ -170,6 +176,7 @@ def changed_by_the_forward():
         "state": Net(carries_its_state, t=None),
         "state that is read later": Net(uses_the_last_step_later, t=None, steps=0),
         "queue": Net(queues, t=deque(maxlen=2)),
+        "memoized table": Net(lambda m, h: h * table_of(8)),
         "table": Net(caches_a_table, t=None),
         "buffer that grows": with_buffer(Net(grows_a_buffer), torch.zeros(1, 8)),
         "buffer that is None": with_buffer(Net(grows_a_buffer), None),

@@ -86,6 +86,11 @@ def hooks_see_the_whole_gradient():
     assert_close(*seen)
 
 
+def swaps_and_restores(weight):
+    backup, weight.data = weight.data, torch.zeros_like(weight)
+    weight.data = backup
+
+
 def writes_are_made_or_refused(mesh, recipe):
     def made(write):
         reference = Heads()
@@ -114,6 +119,8 @@ def writes_are_made_or_refused(mesh, recipe):
         "mask": lambda w: w.masked_fill_(w > 0, 0),
         "assigned data": lambda w: setattr(w, "data", 2 * w.data),
         "assigned whole data": lambda w: setattr(w, "data", torch.ones(7, 8)),
+        "swapped and back": swaps_and_restores,
+        "by its norm": lambda w: w.div_(w.norm().item() + float(w.grad.abs().sum())),
         "transposed": lambda w: w.t().mul_(2),
     }
     each_case(writes, made)
@@ -171,6 +178,7 @@ def parts_and_methods_are_refused():
     model = sharded(reference, capture={"kwargs": batch | {"use_cache": False}})
     attempts = {
         "does not work on a sharded weight.*explorer.export": lambda: model.model.embed_tokens(batch["input_ids"]),
+        "embedding does not work": lambda: model.model.embed_tokens(model.shard_batch(**batch)[1]["input_ids"]),
         r"generate\(\) does not run under a plan": lambda: model.generate(batch["input_ids"][:2], max_new_tokens=2),
         r"save_pretrained\(\) needs whole weights.*explorer.export": lambda: model.save_pretrained("unused"),
         "resize_token_embeddings": lambda: model.resize_token_embeddings(70),

@@ -119,12 +119,10 @@ def test_repeated_blocks_are_loops_and_only_torch_is_imported():
         case("llama", changes={"num_hidden_layers": count}, recipe="fsdp+tp", recompute="selective")[1]["source"]
         for count in (2, 12)
     )
-    assert len(few.splitlines()) == len(many.splitlines()) < 180
+    assert len(few.splitlines()) == len(many.splitlines()) < 160
     assert max(map(len, many.splitlines())) <= 120
     imports = [node for node in ast.walk(ast.parse(many)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert {
-        getattr(node, "module", node.names[0].name).split(".")[0] for node in imports
-    } - sys.stdlib_module_names == {"torch"}
+    assert {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports} == {"torch"}
 
 
 def test_names_stay_text():

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from explorer.capture.places import Place, same
 from explorer.capture.python_state import PythonState, Seen, is_record
 
+NOT_REPEATABLE = "an iterator or an unseeded random generator"
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -42,7 +44,7 @@ class Effects:
     def stale(self) -> str | None:
         """The name of something that the trace read, and that is no longer as it was."""
         if not self.repeatable:
-            return "an iterator, or an unseeded random generator"
+            return NOT_REPEATABLE
         for place, value in self.reads:
             if (now := place.get()) is not value and not same(value, now, self.containers):
                 return place.name

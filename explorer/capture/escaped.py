@@ -27,7 +27,7 @@ class Escaped(torch.Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise _used()
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -26,13 +26,14 @@ class LiveRecording(Recording):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.carried: set[str] = set()
+        self._with_gradients = {name for name, parameter in self.parameters.items() if parameter.grad is not None}
         self._stashes: dict[int, str] = {}
         self._writes: list[Seen] = []
 
     def declare_updates(self) -> None:
         for name, parameter in self.parameters.items():
             if id(self.fakes[name]) in self.recorder.gradients_read:
-                if parameter.grad is not None:
+                if name in self._with_gradients:
                     raise ExplorerError(
                         f"the forward reads the gradient of {name!r}, which a graph does not have. Read it in your "
                         "loop, and pass what the forward needs as an input."
@@ -46,8 +47,8 @@ class LiveRecording(Recording):
             )
         weights = {id(self.fakes[name]): name for name in (*self.parameters, *self.buffers)}
         for place, tensor, carried in list(stashed(self.state)):
-            name = weights.get(id(tensor))
-            is_weight = name is not None and (name not in self.replaced or place.name.endswith("._buffers"))
+            weight = weights.get(id(tensor))
+            is_weight = weight is not None and (weight not in self.replaced or place.name.endswith("._buffers"))
             if not is_weight and self.recorder.holds(tensor):
                 self._stash(tensor, carried)
         for tensor in self.recorder.overwritten():

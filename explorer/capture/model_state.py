@@ -39,7 +39,12 @@ def check_model(model: Any) -> nn.Module:
         if hasattr(parameter, "device_mesh"):
             raise ExplorerError(f"{name!r} is already sharded (a DTensor). Call capture() before sharding the model.")
         narrow = parameter.dtype.itemsize < 2 or hasattr(parameter, "__tensor_flatten__")
-        if narrow or not (parameter.is_floating_point() or parameter.is_complex()):
+        if not (narrow or parameter.is_floating_point() or parameter.is_complex()):
+            raise ExplorerError(
+                f"{name!r} is a parameter of integers, which can't be sharded or priced. Register it with "
+                "register_buffer(). If it is quantized, load the model in bfloat16 or float32."
+            )
+        if narrow:
             raise _quantized(repr(name))
     return model
 

@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+import operator
 import random
 import weakref
 from collections import OrderedDict, deque
@@ -45,7 +46,7 @@ def entry(name: str, table: dict[str, Any], key: str) -> Place:
 
 
 def attribute(name: str, owner: Any, key: str) -> Place:
-    """An attribute of a class, a slot, or a closure's cell."""
+    """An attribute that a class itself has, a slot, or a closure's cell."""
 
     def get() -> Any:
         try:
@@ -54,30 +55,32 @@ def attribute(name: str, owner: Any, key: str) -> Place:
             return MISSING
 
     def put(value: Any) -> None:
-        kind: Any = type if isinstance(owner, type) else object
+        kind: Any = type(owner) if isinstance(owner, type) else object  # past a frozen dataclass's own methods
         if value is not MISSING:
             kind.__setattr__(owner, key, value)
-        elif get() is not MISSING:
+        elif place.get() is not MISSING:
             kind.__delattr__(owner, key)
 
-    return Place(name, get, put)
+    place = Place(name, partial(vars(owner).get, key, MISSING) if isinstance(owner, type) else get, put)
+    return place
 
 
 def contents(name: str, container: Any) -> Place:
     """The items of a container, past whatever its class overrides: a frozen dict is still a dict."""
     kind: Any = next(kind for kind in CONTAINERS if isinstance(container, kind))
 
+    def get() -> tuple[Any, ...]:
+        return (*kind.__iter__(container), *(kind.values(container) if isinstance(container, dict) else ()))
+
     def put(items: tuple[Any, ...]) -> None:
         kind.clear(container)
         if isinstance(container, dict):
-            for key, item in items:
+            for key, item in zip(items, items[len(items) // 2 :], strict=False):
                 kind.__setitem__(container, key, item)
         else:
             (kind.update if kind is set else kind.extend)(container, items)
 
-    return Place(
-        name, lambda: tuple((kind.items if isinstance(container, dict) else kind.__iter__)(container)), put, container
-    )
+    return Place(name, get, put, container)
 
 
 def elements(name: str, array: np.ndarray) -> Place:
@@ -119,7 +122,7 @@ def same(a: Any, b: Any, written: Collection[int] = ()) -> bool:
     if isinstance(a, (*ATOMS, MethodType, BuiltinMethodType, frozenset)):
         return bool(a == b or (a != a and b != b))
     if isinstance(a, tuple) or type(a) is list:
-        return len(a) == len(b) and all(x is y or same(x, y, written) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(partial(same, written=written), a, b)))
     if isinstance(a, FunctionType):
         return a.__code__ is b.__code__ and same(captured(a), captured(b), written)
     if type(a) is dict:

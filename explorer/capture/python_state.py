@@ -40,6 +40,7 @@ _TABLES = frozenset(key for key, item in vars(nn.Module()).items() if isinstance
 _TORCHS_OWN = (frozenset(dir(nn.Module)) | _TABLES) - {"forward", "training", "__dict__"}
 _MODULE_PY = nn.Module.__getattr__.__code__.co_filename
 _IMMUTABLE_TYPE = 1 << 8
+_MEMOIZED: Any = type(lru_cache(len))
 
 
 class PythonState:
@@ -148,6 +149,9 @@ class PythonState:
                 self.reach(name, part)
         elif _is_used_up(item):
             self.repeatable = False
+        elif isinstance(item, _MEMOIZED):  # it would go on returning the traced tensors
+            self._patches.callback(_forget_new_results, item, item.cache_info().misses)
+            self.reach(name, item.__wrapped__)
         elif callable(item) and not is_record(item):  # a built-in method, such as a list's `append`
             self.reach(name, getattr(item, "__self__", None))
         if is_record(item):
@@ -205,8 +209,8 @@ class PythonState:
                 return
             self.reads.append((places.entry(f"{name}.{key}", table, key), value))
             self.reach(f"{name}.{key}", value)
-            if value is MISSING and self._is_new(kind, key):
-                self._read(places.attribute(f"{kind.__name__}.{key}", kind, key))
+            if value is MISSING:
+                self._read_shared(kind, key)
 
     def _log_write(self, item: Any, key: str) -> None:
         if hasattr(type(item), key):  # a slot, a property's setter, or a default in the class
@@ -250,8 +254,16 @@ class PythonState:
     def _read_scope(self, scope: Any, names: list[str]) -> None:
         tables = [vars(kind) for kind in getattr(scope, "__mro__", [scope])]
         for key in names:
-            if key not in _TORCHS_OWN and any(key in table for table in tables) and self._is_new(scope, key):
-                self._read(places.attribute(f"{scope.__name__}.{key}", scope, key))
+            if key not in _TORCHS_OWN and any(key in table for table in tables):
+                self._read_shared(scope, key)
+
+    def _read_shared(self, scope: Any, key: str) -> None:
+        """An attribute of a Python module, or of a class, which may have it from a base."""
+        for owner in getattr(scope, "__mro__", [scope]):
+            if owner not in (nn.Module, object) and self._is_new(owner, key):
+                self._read(places.attribute(f"{owner.__name__}.{key}", owner, key))
+            if key in vars(owner):
+                break
 
     def _entropy(self, size: int) -> bytes:
         self.repeatable &= threading.get_ident() != self._thread
@@ -259,11 +271,20 @@ class PythonState:
 
 
 def is_record(item: Any) -> bool:
-    """Whether it keeps its state in attributes. The standard library's loggers, locks and files are left alone."""
+    """Whether it keeps its state in attributes. Our own objects, and loggers, locks and files, are left alone."""
     kind = type(item)
-    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+    package = kind.__module__.partition(".")[0]
+    if package == __name__.partition(".")[0]:
+        return False
+    if package in sys.stdlib_module_names:
         return kind.__name__ in ("SimpleNamespace", "Namespace", "UserDict", "UserList") or _is_dataclass(kind)
-    return not kind.__flags__ & _IMMUTABLE_TYPE and not isinstance(item, (*ATOMS, type, torch.Tensor, tuple))
+    has_attributes = hasattr(kind, "__slots__") or any("__dict__" in vars(base) for base in kind.__mro__)
+    return has_attributes and not isinstance(item, (*ATOMS, type, torch.Tensor, tuple))
+
+
+def _forget_new_results(function: Any, misses: int) -> None:
+    if function.cache_info().misses != misses:
+        function.cache_clear()
 
 
 def _is_dataclass(kind: type) -> bool:

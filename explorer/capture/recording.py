@@ -210,6 +210,8 @@ class Recording:
                     f"the forward calls backward() or sets the gradient of {name!r}, and a graph has one backward. "
                     "Return the sum of the losses."
                 )
+        read = self.recorder.read
+        self.writes_to_inputs = any(read(self.fakes[name]) is not self.sources[name].outputs[0] for name in self.inputs)
         for name, homes in self._homes.items():
             self._declare_buffer(name, homes)
 

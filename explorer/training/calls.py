@@ -69,7 +69,7 @@ class Dispatcher:
         return self.batches.cut(distributed, model, args, kwargs)
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`model` has its own class and hooks again, as on one device."""
+        """`model` has its own forward and hooks again, as on one device."""
         if self.plan.graph.call.arguments.get("use_cache") == "False":  # caches are never returned
             kwargs = {"use_cache": False} | kwargs
         named = dict(zip(positional_names(model, len(args)), args, strict=True)) | kwargs
@@ -148,7 +148,7 @@ class Dispatcher:
                     f"one device would use the whole batch's. {USE_DISTRIBUTE}"
                 )
         lineages = [tensor.lineage for tensor in given.values() if isinstance(tensor, Output)]
-        batches = frozenset().union(*(each.batches for each in (*tags.values(), *lineages)))
+        batches = frozenset().union(*(tag.batches for tag in tags.values()), *(each.batches for each in lineages))
         batched = [tensor for name, tensor in given.items() if self.batches.dims[name] is not None]
         moved = any(tag.dim is None for tag in tags.values()) or any(each.moved for each in lineages)
         sampled = not any(isinstance(tensor, Share | Output) for tensor in batched)

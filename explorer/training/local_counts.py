@@ -29,7 +29,7 @@ def merged(call: TorchCall) -> Lineage:
     """What the operands of a call have between them."""
     lineages = [leaf.lineage for leaf in call.leaves if isinstance(leaf, Output)]
     tags = [leaf.tag for leaf in call.leaves if isinstance(leaf, Share)]
-    batches = frozenset().union(*(each.batches for each in (*lineages, *tags)))
+    batches = frozenset().union(*(each.batches for each in lineages), *(tag.batches for tag in tags))
     shapes = [leaf.shape for leaf in call.leaves if isinstance(leaf, Output) and leaf.lineage.dim is not None]
     counts = [count for shape in shapes for count in itertools.accumulate(shape, operator.mul)]
     return Lineage(

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from explorer.capture.arguments import map_tensors
 from explorer.graph import Graph
+from explorer.graph.calls import is_random
 from explorer.plan.plan import Plan
 from explorer.program.pricing import StepSettings
 from explorer.sharding.layout import Layout
@@ -34,7 +35,7 @@ _CALLS_KEPT = 512
 
 
 class _Traced(NamedTuple):
-    """`step` is None if no operand is sharded. `views` has the leaf that a result is a view of, by its name."""
+    """`step` is None if each rank can make the call alone. `views` has, by result, the leaf that it is a view of."""
 
     step: AutogradProgram | None
     output: Any
@@ -82,8 +83,7 @@ class Operations:
             for i, item in enumerate(operands)
             if isinstance(item, Part | Tensor)
         }
-        is_sharded = any(any(part.layout.dims) for part in parts.values())
-        needs_a_graph = is_sharded or (bool(dims) and self.batches.size > 1)
+        needs_a_graph = self.ranks.size > 1 and any(part.shape for part in parts.values())
         traced = self._trace(call, parts, dims) if needs_a_graph else None
         in_order = 0 if selects_by_mask(call) and dims.get(0) == dims.get(1) == 0 else None
 
@@ -123,7 +123,7 @@ class Operations:
         if not (recording := call.trace(leaves)):
             return remember(self._traced, key, None, _CALLS_KEPT)
         graph, step = recording.graph(dict.fromkeys(fixed)), None
-        if any(any(layout.dims) for layout in fixed.values()):
+        if any(any(layout.dims) for layout in fixed.values()) or any(map(is_random, graph.nodes)):
             step = AutogradProgram(transfer(self.plan, graph, fixed), self.ranks, recording.differentiable)
         followed = follow(graph, {f"args.{i}": dim for i, dim in dims.items()})
         return remember(self._traced, key, _Traced(step, recording.output, followed, _views(graph)), _CALLS_KEPT)

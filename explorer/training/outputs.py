@@ -82,7 +82,6 @@ class Output(DTensor):
     A view of it may have had to be a copy. So a write in place ends the use of its other `_aliases`.
     """
 
-    reads_shares = True
     lineage: Lineage
     _part: Part | None
     _home: OutputOps
@@ -144,6 +143,13 @@ class Output(DTensor):
         return None if tensor is None else self._home.wrap(self._own._replace(tensor=tensor), self.lineage)
 
     def _write(self, call: TorchCall) -> Any:
+        if self._own.tensor.requires_grad and not torch.is_grad_enabled():
+            if not any(self._own.layout.dims):
+                self._home.apply(call, whole=True)
+                return self
+            raise ExplorerError(
+                f"{call.name} would change a sharded output in place, unseen by autograd. Detach it first."
+            )
         new = self._home.apply(call.functional(), whole=False)
         if any(self._own.layout.dims) or any(new._own.layout.dims) or len(self._aliases) > 1:
             for alias in self._aliases:

@@ -89,8 +89,8 @@ def as_parallelized(
     @functools.wraps(kind.forward)
     @torch.compiler.disable  # solve(compile=True) is what compiles the program
     def forward(self: Parallelized, /, *args: Any, **kwargs: Any) -> Any:
-        with _as_on_one_device(self) as calls:
-            return calls(self, args, kwargs)
+        with _as_on_one_device(self):
+            return self._explorer(self, args, kwargs)
 
     members: dict[str, Any] = {"forward": forward, "__module__": kind.__module__}
     members |= {name: _refusal(name, fix) for name, fix in _NEED_WHOLE_WEIGHTS.items() if hasattr(model, name)}
@@ -111,14 +111,14 @@ def _swap(model: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _as_on_one_device(model: Any) -> Iterator[Dispatcher]:
-    ours, (kind, traced), dispatcher = type(model), vars(model).pop("_one_device"), vars(model).pop("_explorer")
-    outer, model.__class__ = _swap(model, traced), kind
+def _as_on_one_device(model: Any) -> Iterator[None]:
+    """Inside, the root has its own forward and hooks again."""
+    kind, traced = model._one_device
+    outer = _swap(model, {"forward": types.MethodType(kind.forward, model)} | traced)
     try:
-        yield dispatcher
+        yield
     finally:
-        vars(model).update(_one_device=(kind, _swap(model, outer)), _explorer=dispatcher)
-        model.__class__ = ours
+        _swap(model, outer)
 
 
 def _refusal(name: str, fix: str) -> Callable[..., None]:
@@ -145,5 +145,9 @@ def _pointing_to_export(generate: Any) -> Callable[..., Any]:
 
 def one_device(model: nn.Module) -> nn.Module:
     """On the meta device, the model that a parallelized one stands for, as it is now."""
-    with _as_on_one_device(model):
-        return copy_modules(model, on_meta)
+    result = copy_modules(model, on_meta)
+    kind, traced = vars(result).pop("_one_device")
+    del vars(result)["_explorer"]
+    result.__class__ = kind
+    _swap(result, {key: item.copy() if isinstance(item, dict) else item for key, item in traced.items()})
+    return result

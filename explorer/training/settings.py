@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from explorer.capture.places import ATOMS, tensor_values
 from explorer.capture.python_state import is_record
 
+_LEFT_OUT = ("training", "_explorer", "_one_device")
 _DEPTH = 3
 _MOST_ITEMS = 1000
 
@@ -26,7 +27,7 @@ def structure_of(model: nn.Module) -> tuple[Any, ...]:
 
 def settings_of(model: nn.Module) -> tuple[Any, ...]:
     """A summary of all attributes. While it holds, a forward that differs from the plan's is of another model."""
-    attributes = [item for module in model.modules() for key, item in vars(module).items() if key != "training"]
+    attributes = [item for module in model.modules() for key, item in vars(module).items() if key not in _LEFT_OUT]
     kinds = dict.fromkeys(kind for module in model.modules() for kind in type(module).__mro__)
     attributes += [item for kind in kinds for key, item in vars(kind).items() if key[:2] != "__"]
     return structure_of(model), [_summary(item, _DEPTH) for item in attributes]
@@ -42,7 +43,7 @@ def _summary(item: Any, depth: int) -> Any:
     if isinstance(item, Tensor | nn.Module):
         return None
     if depth and is_record(item) and not isinstance(item, dict | list):
-        state = object.__getstate__(item)  # with slots, a pair of dicts
+        state: Any = object.__getstate__(item)  # with slots, a pair of dicts
         item = [value for part in (state if isinstance(state, tuple) else [state]) for value in (part or {}).values()]
     if depth and isinstance(item, list | tuple | dict) and len(item) <= _MOST_ITEMS:
         return [_summary(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item)]

@@ -5,7 +5,7 @@ or refuses it, and explains what it can't do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.utils import _foreach_utils
 
 from explorer.capture.escaped import name_of
 from explorer.errors import ExplorerError
+from explorer.training.outputs import Output
 from explorer.training.torch_calls import TorchCall, writes_in_place
 
 _VIEWS = frozenset(
@@ -24,6 +25,7 @@ _VIEWS = frozenset(
 )
 _AT_INDICES = ("__setitem__", "index_", "scatter", "masked_", "put_", "fill_diagonal_", "triu_", "tril_")
 _METADATA = frozenset("shape size dim ndim numel dtype device requires_grad is_leaf is_sparse layout __hash__".split())
+_VALUES = frozenset("item __float__ __int__ __bool__".split())
 _WAYS_ON = (
     "Only the model's own forward runs the plan. To use a part of the model, or a method such as generate(), save it "
     "with explorer.export() and load it on one device. To read a weight, call full_tensor() on every rank."
@@ -38,12 +40,12 @@ class Sharded(DTensor):
     """A weight, its gradient, or an optimizer's state.
 
     Attributes:
-        is_a_copy: On one device it would be a view, and a write to it would reach the weight.
-        wrap_hook: Makes a hook of the user's into one for this weight's sharded gradient.
+        _is_a_copy: On one device it would be a view, and a write to it would reach the weight.
+        _wrap_hook: Makes a hook of the user's into one for this weight's sharded gradient.
     """
 
-    is_a_copy = False
-    wrap_hook: Callable[[Any], Any] | None = None
+    _is_a_copy = False
+    _wrap_hook: Callable[[Any], Any] | None = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -51,14 +53,16 @@ class Sharded(DTensor):
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if any(hasattr(kind, "reads_shares") for kind in types):
+        if any(issubclass(kind, Output) for kind in types):
             return NotImplemented
+        if name in _VALUES and any(place.is_partial() for place in args[0].placements):
+            return func(args[0].full_tensor(), *args[1:])  # DTensor would give this rank's term of the sum
         tensors = list(_tensors([*args, *kwargs.values()]))
         ours = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
         target = tensors[0] if tensors and writes_in_place(name, kwargs) else kwargs.get("out")
         if name == "__set__" and func.__self__.__name__ == "data":
             return _assign(*args)
-        if isinstance(target, Sharded) and target.is_a_copy:
+        if isinstance(target, Sharded) and target._is_a_copy:
             raise ExplorerError(
                 f"{name} would write to some rows of a sharded weight, which had to be copied to be selected. "
                 "Assign to them on every rank, under torch.no_grad(): `weight[rows] = values`."
@@ -77,13 +81,13 @@ class Sharded(DTensor):
         finally:
             for tensor in ours:
                 tensor.__class__ = Sharded
-        for tensor in _tensors([result]):
-            if type(tensor) is DTensor:
-                _adopt(tensor, ours[0] if name in _VIEWS and ours else None)
+        for made in _tensors([result]):
+            if type(made) is DTensor:
+                _adopt(made, ours[0] if name in _VIEWS and ours else None)
         return result
 
     def register_hook(self, hook: Any) -> Any:
-        return super().register_hook(self.wrap_hook(hook) if self.wrap_hook else hook)
+        return super().register_hook(self._wrap_hook(hook) if self._wrap_hook else hook)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Files hold plain DTensors."""
@@ -111,7 +115,7 @@ def _adopt(tensor: Any, base: Sharded | None) -> None:
         cuts = [sum(not place.is_replicate() for place in each.placements) for each in (base, tensor)]
         parts = [each._local_tensor for each in (base, tensor)]
         moved = parts[1].numel() and parts[0].untyped_storage()._cdata != parts[1].untyped_storage()._cdata
-        tensor.is_a_copy, tensor.wrap_hook = base.is_a_copy or cuts[1] < cuts[0] or bool(moved), base.wrap_hook
+        tensor._is_a_copy, tensor._wrap_hook = base._is_a_copy or cuts[1] < cuts[0] or bool(moved), base._wrap_hook
 
 
 def _needs_the_whole(name: str, tensors: list[Tensor]) -> bool:
@@ -141,8 +145,10 @@ def _assign(weight: Tensor, new: Tensor) -> None:
             f"a sharded weight can't become a {new.dtype} of shape {list(new.shape)} through .data, nor a plain tensor "
             "a sharded one. Change the model before it is captured."
         )
-    with torch.no_grad():
-        weight.detach().copy_(new)
+    with torch.no_grad():  # as on one device, what was taken from `.data` before keeps the old values
+        if not isinstance(new, Sharded) or new.placements != weight.placements:
+            new = weight.detach().clone().copy_(new.full_tensor() if isinstance(new, DTensor) else new)
+        weight._local_tensor = cast(DTensor, new)._local_tensor.detach()
 
 
 def _explained(name: str, error: Exception) -> Exception:

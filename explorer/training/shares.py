@@ -70,7 +70,7 @@ class Share(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, DTensor) and hasattr(kind, "reads_shares") for kind in types):
+        if any(issubclass(kind, DTensor) and kind is not DTensor for kind in types):
             return NotImplemented
         call = TorchCall.of(func, args, kwargs)
         shares = [leaf for leaf in call.leaves if isinstance(leaf, Share)]

@@ -67,14 +67,14 @@ class TorchCall:
         return self.function, str(self.structure), *forms, *others.items(), torch.is_grad_enabled(), *casts
 
     def trace(self, leaves: Sequence[Any]) -> Recording | None:
-        """None if no graph describes the call. Its inputs are named `args.0` and so on, by their leaves."""
+        """None if no graph describes all that the call does. Its inputs are `args.0` and so on, by leaf."""
         wanted = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in leaves)
         for training in (True, False) if wanted else (False,):  # an argmax has no backward
             try:
                 with warnings.catch_warnings(action="ignore"):
                     recording = Recording(_Traced(replace(self, leaves=[])), None)
                     recording.record(leaves, {}, None, training, False)
-                return recording
+                return None if recording.writes_to_inputs else recording
             except NoBackwardError:
                 continue
             except ExplorerError:

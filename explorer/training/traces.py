@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from explorer.capture.arguments import digest, map_tensors
-from explorer.capture.effects import Effects
+from explorer.capture.effects import NOT_REPEATABLE, Effects
 from explorer.capture.live import LiveRecording
 from explorer.capture.places import same
 from explorer.graph import Graph
@@ -65,7 +65,7 @@ class Traces:
         self.first_settings: Any = None
         self._fingerprint = digest(plan_checks.fingerprint(plan.graph))
         self._stale: str | None = None  # why the last search failed, if the key was there
-        self._own_seconds = 0.0
+        self._own_seconds, self._warned = 0.0, False
         self._written: set[str] = set()
 
     def find(self, key: Any, functions: tuple[Any, ...]) -> TracedCall | None:
@@ -135,16 +135,17 @@ class Traces:
         return plan
 
     def _count(self, arguments: Arguments, seconds: float) -> None:
-        """Warn once of a model that is traced again and again. A short program may, if its own forward is the cause."""
-        if self._stale in self._written or (self._stale and self._stale.startswith("an iterator")):
-            is_due = self._own_seconds < _SLOW <= self._own_seconds + seconds and self.counts.total() > 0
+        """Warn once of a model that is traced again and again. For its own effects, only when that is slow."""
+        if self._stale in self._written or self._stale == NOT_REPEATABLE:
             self._own_seconds += seconds
         else:
-            shapes: list[Any] = []
-            map_tensors(lambda name, tensor: shapes.append((name, tensor.shape)) or tensor, "", arguments)
-            self.counts[tuple(shapes)] += 1
-            is_due = self.counts[tuple(shapes)] == _MANY_TRACES and not self.counts[None]
-            self.counts[None] += is_due
+            tensors: dict[str, Tensor] = {}
+            map_tensors(tensors.setdefault, "", arguments)
+            self.counts[tuple(tensor.shape for tensor in tensors.values())] += 1
+        is_due = not self._warned and (
+            self._own_seconds > _SLOW or max(self.counts.values(), default=0) >= _MANY_TRACES
+        )
+        self._warned |= is_due
         if is_due and not self.ranks.rank:
             cause = f"{self._stale} changes" if self._stale else "an argument or a module changes, or shapes are many"
             warn(

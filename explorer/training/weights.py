@@ -26,7 +26,7 @@ def take_over(model: nn.Module, original: nn.Module, layouts: Mapping[str, Layou
     before: dict[str, Any] = dict(original.named_parameters(remove_duplicate=False))
     weights: dict[str, Any] = dict(model.named_parameters())
     for name, weight in weights.items():
-        weight.__class__, weight.wrap_hook = Sharded, partial(_sharded_hook, operations, layouts[name])
+        weight.__class__, weight._wrap_hook = Sharded, partial(_sharded_hook, operations, layouts[name])
         _successors[before[name]] = weakref.ref(weight)
         # These follow the original's tables, so that its handles still remove a hook.
         if hooks := before[name]._backward_hooks:

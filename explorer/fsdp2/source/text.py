@@ -76,28 +76,28 @@ def selective():
     "watch_counts": '''
 def watch_counts(model, mesh, *counters, steps=100):
     """Warn if the ranks' losses are means over different counts, as with padding. It looks at the first steps."""
-    names = list(inspect.signature(model.forward).parameters)
-
-    def part_of(whole, key):
-        if isinstance(whole, (list, tuple)) and key.isdigit():
-            whole = {str(index): part for index, part in enumerate(whole)}
-        return whole.get(key) if hasattr(whole, "get") else getattr(whole, key, None)
+    forward = model.forward
+    while hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    names = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
 
     def hook(model, args, kwargs):
         nonlocal steps
         if steps and model.training and torch.is_grad_enabled():
-            steps -= 1
-            given, counts = {"args": args, **dict(zip(names, args)), **kwargs}, []
+            steps, counts = steps - 1, []
             for name, count in counters:
-                x = functools.reduce(part_of, name.split("."), given)
+                x = {"args": args, **dict(zip(names, args)), **kwargs}
+                for key in name.split("."):
+                    x = {str(i): part for i, part in enumerate(x)} if type(x) in (list, tuple) else x
+                    x = x.get(key) if hasattr(x, "get") else getattr(x, key, None)
                 counts.append(float(count(x)) if torch.is_tensor(x) else 0.0)
             counts = torch.tensor(counts, dtype=torch.float32, device=mesh.device_type)
             torch.distributed.all_reduce(ends := torch.stack([counts, -counts]), torch.distributed.ReduceOp.MAX)
             if (ends[0] != -ends[1]).any():
                 steps = 0
-                warnings.warn(
-                    "The ranks' losses are means over different counts, so the gradients are not the whole batch's, "
-                    "unless you multiply each rank's loss by its count over the mean of all ranks' counts."
+                print(
+                    "Warning: the ranks' losses are means over different counts. For the whole batch's gradients, "
+                    "multiply each rank's loss by its count over the mean of all ranks' counts."
                 )
 
     model.register_forward_pre_hook(hook, with_kwargs=True)

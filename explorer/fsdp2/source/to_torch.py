@@ -50,8 +50,7 @@ def to_torch(plan: Plan) -> str:
     helpers = [helper.strip() for name, helper in HELPERS.items() if name in _names(function)]
     code = "\n\n\n".join([function, *helpers])
     used = _names(code)
-    imports = [f"import {module}" for module in ("functools", "inspect", "warnings") if module in used]
-    imports += [""] * bool(imports) + ["import torch"]
+    imports = ["import torch"]
     for module, names in IMPORTS.items():
         if wanted := [name for name in names if name in used]:
             line = f"from {module} import {', '.join(wanted)}"
