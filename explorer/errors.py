@@ -1,9 +1,12 @@
 """The errors that a user's input can cause, and the checks that many entry points share."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
+
+MAX_INT = 2**63 - 1  # torch's, and a file's
 
 
 class ExplorerError(Exception):
@@ -51,10 +54,21 @@ class ExplorerWarning(UserWarning):
     """
 
 
+def shown(value: object) -> str:
+    """A user's value for a message: its `repr`, cut short."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return "a number too long to print"
+    return text if len(text) <= 80 else f"{text[:60]}..."
+
+
 def nearest(word: object, choices: Iterable[str], count: int = 3) -> str:
     """The choices most like `word`, quoted and ready for a message."""
     by_lower = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(str(word).lower(), by_lower, n=count, cutoff=0)
+    matches = difflib.get_close_matches(
+        (word if isinstance(word, str) else shown(word)).lower(), by_lower, n=count, cutoff=0
+    )
     return ", ".join(repr(by_lower[match]) for match in matches)
 
 
@@ -62,10 +76,29 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """`value` in lower case, if it is one of `choices`."""
     if isinstance(value, str) and value.strip().lower() in choices:
         return value.strip().lower()
-    raise ExplorerError(f"{name}={value!r} is not known. Use one of: {', '.join(map(repr, choices))}.")
+    raise ExplorerError(f"{name}={shown(value)} is not known. Use one of: {', '.join(map(repr, choices))}.")
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: Any, *, most: int = MAX_INT) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ExplorerError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+        raise ExplorerError(f"{name} must be a whole number of 1 or more, not {shown(value)}.")
+    if int(value) > most:
+        raise ExplorerError(f"{name} must be at most {most:,}, not {shown(value)}.")
     return int(value)
+
+
+def as_float(value: object) -> float:
+    """A real number of Python's or numpy's as a float. Anything else, a bool too, is NaN, and so is in no range."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return math.nan
+
+
+def positive_float(name: str, value: object, unit: str = "", *, least: float = 1e-9, most: float = 1e18) -> float:
+    if not least <= (number := as_float(value)) <= most:
+        what = f"a positive number of {unit}" if unit else "a positive number"
+        raise ExplorerError(f"{name} must be {what}, from {least:g} to {most:g}, not {shown(value)}.")
+    return number

@@ -39,6 +39,16 @@ class Format:
         return isinstance(document, dict) and document.get("format") == self.name
 
     @contextmanager
+    def writing(self) -> Iterator[None]:
+        """A block that encodes a document. A value that its schema would not read back is reported."""
+        try:
+            yield
+        except ValueError as error:
+            raise ExplorerError(
+                f"this can't be saved: {error}. Check the sizes and rates that it came from."
+            ) from error
+
+    @contextmanager
     def reading(self, document: Document, path: str | PathLike[str]) -> Iterator[Document]:
         """Yields the document in the current version. What goes wrong in reading it is reported as damage."""
         version = document.get("version")

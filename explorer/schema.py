@@ -39,7 +39,7 @@ def expect(data: Any, kind: type, what: str) -> Any:
 
 
 def number(low: float = -(2**63), high: float = 2**63, *, kind: type = float) -> Schema:
-    """A number from `low` to `high`, both included."""
+    """A number from `low` to `high`, both included. One that would not be read is not written either."""
 
     def decode(data: Any) -> Any:
         if type(data) not in (int, kind):
@@ -48,17 +48,19 @@ def number(low: float = -(2**63), high: float = 2**63, *, kind: type = float) ->
             raise Damage(f"is {data!r:.20}, which is out of range")
         return kind(data)
 
-    return Schema(kind, decode)
+    return Schema(lambda value: decode(kind(value)), decode)
 
 
 def _decode_any_float(data: Any) -> float:
-    return float(data if data in ("nan", "inf", "-inf") else number(-math.inf, math.inf).decode(data))
+    return float(data if data in ("nan", "inf", "-inf") else _ANY_NUMBER.decode(data))
 
 
 TEXT = Schema(str, lambda data: expect(data, str, "text"))
 FLAG = Schema(bool, lambda data: expect(data, bool, "true or false"))
 INTEGER = number(high=2**63 - 1, kind=int)
+COUNT = number(0, 2**63 - 1, kind=int)  # of bytes, mostly
 AMOUNT = number(low=0)  # a time, a rate or a share
+_ANY_NUMBER = number(-math.inf, math.inf)
 ANY_FLOAT = Schema(lambda value: value if math.isfinite(value) else str(value), _decode_any_float)
 BYTES = Schema(
     lambda data: base64.b64encode(data).decode(), lambda data: base64.b64decode(TEXT.decode(data), validate=True)
@@ -101,7 +103,13 @@ def pair(first: Schema, second: Schema) -> Schema:
 def mapping(key: Schema, value: Schema) -> Schema:
     """A dict, as an array of pairs. Its order can matter, and tools that rewrite JSON sort an object's keys."""
     pairs = sequence(pair(key, value))
-    return Schema(lambda values: pairs.encode(values.items()), lambda data: dict(pairs.decode(data)))
+
+    def decode(data: Any) -> dict[Any, Any]:
+        if len(table := dict(pairs.decode(data))) < len(data):
+            raise Damage("has a key twice")
+        return table
+
+    return Schema(lambda values: pairs.encode(values.items()), decode)
 
 
 def either(*cases: tuple[type, Schema], otherwise: Schema) -> Schema:
@@ -139,8 +147,12 @@ def record(make: Callable[..., Any], /, *, ignore_unknown: bool = False, **field
         data = {}
         for key, attribute, encode_field, _, default in rows:
             value = getattr(item, attribute)
-            if default is _REQUIRED or value != default:
-                data[key] = encode_field(value)
+            try:
+                if default is _REQUIRED or value != default:
+                    data[key] = encode_field(value)
+            except Damage as damage:
+                damage.keys.append(key)
+                raise
         return data
 
     def decode(data: Any) -> Any:

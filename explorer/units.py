@@ -1,11 +1,10 @@
 """Sizes, bandwidths and times, as people type and read them."""
 
 import math
-import numbers
 import re
 from decimal import Decimal
 
-from explorer.errors import ExplorerError
+from explorer.errors import MAX_INT, ExplorerError, as_float, positive_float, shown
 
 _QUANTITY = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*(.*?)\s*", re.IGNORECASE)
 _SIZE_UNIT = re.compile(r"(?:([kmgt])(i?))?(b|bytes?)?", re.IGNORECASE)
@@ -19,39 +18,42 @@ def _scale(prefix: str | None, binary: str | None) -> int:
 
 def _split(name: str, value: object, example: str) -> tuple[Decimal, str | None]:
     """The number in `value` and its unit, which is None for a plain number."""
-    number: Decimal | None = None
-    unit = None
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = Decimal(float(value))
-    elif isinstance(value, str) and (match := _QUANTITY.fullmatch(value)):
+    number, unit = Decimal(as_float(value)), None
+    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value)):
         number, unit = Decimal(match[1].replace("_", "")), match[2]
         if not unit:
             raise ExplorerError(f"{name}={value!r} is ambiguous: it has no unit. Write it like {example!r}.")
-    if number is None or not number.is_finite() or number <= 0:
-        raise ExplorerError(f"{name} must be a positive number or a string like {example!r}, not {value!r}.")
+    if not number.is_finite() or number <= 0:
+        raise ExplorerError(f"{name} must be a positive number or a string like {example!r}, not {shown(value)}.")
     return number, unit
 
 
 def parse_bytes(name: str, value: object) -> int:
-    """Bytes from a number or a string. "70GB" and "70G" are decimal; "70GiB" is binary."""
+    """Bytes from a number or a string. "70GB" and "70G" are decimal; "70GiB" is binary.
+
+    More than any memory, such as 1e30 for a budget with no limit, counts as the most that a file can state.
+    """
     number, unit = _split(name, value, "70GiB")
-    if unit is None:
-        return int(number)
-    if not (match := _SIZE_UNIT.fullmatch(unit)):
-        raise ExplorerError(f"{name}={value!r} is not a size. Write it like '70GiB', '70.5 GB' or '512MiB'.")
-    return int(number * _scale(match[1], match[2]))
+    if unit is not None:
+        if not (match := _SIZE_UNIT.fullmatch(unit)):
+            raise ExplorerError(f"{name}={value!r} is not a size. Write it like '70GiB', '70.5 GB' or '512MiB'.")
+        number *= _scale(match[1], match[2])
+    return int(min(number, MAX_INT))
 
 
 def parse_bandwidth(name: str, value: object) -> float:
     """Bytes per second from a number or a string. "Gb/s" is bits and "GB/s" is bytes."""
     number, unit = _split(name, value, "3200Gb/s")
-    if unit is None:
-        return float(number)
+    rate = float(number) if unit is None else float(number * _rate_scale(name, value, unit))
+    return positive_float(name, rate, "bytes a second", least=1)
+
+
+def _rate_scale(name: str, value: object, unit: str) -> Decimal:
     match = _RATE_UNIT.fullmatch(unit)
     if not match or (match[3] == "b" and unit.islower() and "/" in unit):  # "gb/s" is typed for both
         raise ExplorerError(f"{name}={value!r} is not a clear bandwidth. Write 'Gb/s' for bits or 'GB/s' for bytes.")
     bits = match[3] == "b" or match[3].lower().startswith("bit")
-    return float(number * _scale(match[1], match[2])) / (8 if bits else 1)
+    return Decimal(_scale(match[1], match[2])) / (8 if bits else 1)
 
 
 def binary_unit(nbytes: float) -> tuple[str, int]:

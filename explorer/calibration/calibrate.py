@@ -1,6 +1,5 @@
 """`calibrate`: measure the hardware at hand into a file that `Cluster` accepts."""
 
-import numbers
 import os
 import socket
 import zlib
@@ -12,13 +11,14 @@ import torch.distributed as dist
 
 from explorer.calibration.collectives import compute_slowdown, time_collectives
 from explorer.calibration.kernels import Bench
-from explorer.errors import ExplorerError, one_of, positive_int
-from explorer.files import as_path
+from explorer.errors import ExplorerError, as_float, one_of, positive_int, shown
+from explorer.files import as_path, check_writable
 from explorer.hardware.calibration_file import Calibration, write_calibration
 from explorer.runtime.launch.launcher import join_group
 from explorer.runtime.launch.spawn import on_ranks
 
 _MOST_SECONDS = 180
+_MOST_RANKS = 256  # on one machine
 
 
 def calibrate(
@@ -48,18 +48,19 @@ def calibrate(
     kind = ("cuda" if gpus else "cpu") if kind == "auto" else kind
     if kind == "cuda" and not gpus:
         raise ExplorerError('this machine has no CUDA GPU. Run it on the cluster, or pass device="cpu".')
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 < float(seconds) <= _MOST_SECONDS:
-        raise ExplorerError(f"seconds must be a number above 0 and at most {_MOST_SECONDS}, not {seconds!r}.")
+    if not 0 < as_float(seconds) <= _MOST_SECONDS:
+        raise ExplorerError(f"seconds must be a number above 0 and at most {_MOST_SECONDS}, not {shown(seconds)}.")
+    seconds = float(seconds)
     launched = dist.is_initialized() or "TORCHELASTIC_RUN_ID" in os.environ
     first = not launched or (dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])) == 0
-    if first and (target.is_dir() or not os.access(target.resolve().parent, os.W_OK)):  # before minutes of work
-        raise ExplorerError(f"can't write {target}. Give a file's name, in a folder that exists.")
+    if first:
+        check_writable(target)
     if launched and ranks is not None:
         raise ExplorerError("torchrun has started the ranks. Leave out `ranks`, and set --nproc-per-node.")
     if launched:
         calibration = _in_this_job(kind, seconds)
     else:
-        count = (gpus if kind == "cuda" else 1) if ranks is None else positive_int("ranks", ranks)
+        count = (gpus if kind == "cuda" else 1) if ranks is None else positive_int("ranks", ranks, most=_MOST_RANKS)
         if kind == "cuda" and count > gpus:
             raise ExplorerError(f"ranks={count}, and this machine has {gpus} GPUs. Use torchrun for several machines.")
         calibration = on_ranks(partial(measure, seconds), kind, count, count)

@@ -2,14 +2,13 @@
 
 import argparse
 import importlib.util
-import os
 import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import explorer
 from explorer.errors import ExplorerError, ExplorerWarning
-from explorer.files import as_path
+from explorer.files import as_path, check_writable
 
 if TYPE_CHECKING:
     from explorer.plan.plan import Plan
@@ -86,12 +85,9 @@ def _prepare(args: argparse.Namespace, writes: bool) -> "Plan":
         except ImportError as error:
             raise ExplorerError(f"can't import {module!r}: {error}. Put its folder on PYTHONPATH.") from error
     plan = load_plan(args.plan)
-    outputs = [as_path(name).resolve() for name in (args.result, args.report) if writes and name is not None]
+    outputs = [check_writable(name) for name in (args.result, args.report) if writes and name is not None]
     if len({as_path(args.plan).resolve(), *outputs}) <= len(outputs):
         raise ExplorerError("the plan, --result and --report must be different files. Give each its own.")
-    for path in outputs:
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ExplorerError(f"can't write {path}. Give a file's name, in a folder that exists and is yours.")
     if writes and args.report and not all(map(importlib.util.find_spec, ("plotly", "pandas", "jinja2"))):
         raise ExplorerError("--report needs plotly, pandas and jinja2. Leave it out, and open the result elsewhere.")
     return plan

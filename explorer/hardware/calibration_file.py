@@ -128,7 +128,8 @@ def write_calibration(calibration: Calibration, path: str | os.PathLike[str]) ->
             return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
         return json.dumps(value)
 
-    fields = FORMAT.header() | CALIBRATION.encode(calibration)
+    with FORMAT.writing():
+        fields = FORMAT.header() | CALIBRATION.encode(calibration)
     return write_atomically(path, "{\n" + ",\n".join(f' "{key}": {lines(v)}' for key, v in fields.items()) + "\n}\n")
 
 

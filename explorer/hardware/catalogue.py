@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from explorer.errors import ExplorerError, nearest
+from explorer.errors import ExplorerError, nearest, shown
 from explorer.hardware.constants import FITTED, Kernels, Links
 from explorer.hardware.gpu import GPU
 
@@ -85,7 +85,7 @@ def find_gpu(gpu: object) -> GPU:
     ]
     if not matches:
         raise ExplorerError(
-            f"the GPU {gpu!r} is not in the catalogue. Nearest: {nearest(gpu, CATALOGUE)}. For any other, pass "
+            f"the GPU {shown(gpu)} is not in the catalogue. Nearest: {nearest(gpu, CATALOGUE)}. For any other, pass "
             "explorer.GPU(name, memory, memory_bandwidth, fp32_tflops, ...), or the file that calibrate() wrote."
         )
     return min(matches, key=lambda entry: entry.name not in _USUAL)

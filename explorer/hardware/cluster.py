@@ -1,14 +1,13 @@
 """GPUs arranged as a mesh."""
 
 import math
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from explorer.errors import ExplorerError, nearest, one_of, positive_int
+from explorer.errors import MAX_INT, ExplorerError, as_float, nearest, one_of, positive_int, shown
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import network as net
 from explorer.hardware.calibrated import gpu_of, timings_of, with_timings
@@ -61,14 +60,14 @@ class Cluster:
         nccl_tests: Source | Sequence[Source] | None = None,
     ) -> None:
         if not isinstance(mesh, Mapping) or not 1 <= len(mesh) <= 3 or not all(isinstance(n, str) and n for n in mesh):
-            raise ExplorerError(f"mesh must name one to three axes, as in {{'dp': 4, 'tp': 2}}, not {mesh!r}.")
+            raise ExplorerError(f"mesh must name one to three axes, as in {{'dp': 4, 'tp': 2}}, not {shown(mesh)}.")
         if any(isinstance(given, str) and "\n" in given.strip() for given in (gpu, network, link)):
             raise ExplorerError(
                 "gpu, network and link are one line each. Pass the output of nccl-tests as nccl_tests=."
             )
         vars(self).update(
             mesh={name: positive_int(f"the size of the axis {name!r}", size) for name, size in mesh.items()},
-            gpus_per_node=positive_int("gpus_per_node", gpus_per_node),
+            gpus_per_node=positive_int("gpus_per_node", gpus_per_node, most=MAX_GPUS),
             network=None if network is None else parse_bandwidth("network", network),
             link=None if link is None else parse_bandwidth("link", link),
         )
@@ -121,7 +120,7 @@ class Cluster:
     def axis_index(self, name: object) -> int:
         """The position of a named axis."""
         if not isinstance(name, str) or name not in self.mesh:
-            raise ExplorerError(f"the mesh has no axis {name!r}. Use one of: {nearest(name, self.mesh)}.")
+            raise ExplorerError(f"the mesh has no axis {shown(name)}. Use one of: {nearest(name, self.mesh)}.")
         return self.axis_names.index(name)
 
     def span(self, axes: Sequence[int]) -> net.GroupSpan:
@@ -135,10 +134,10 @@ class Cluster:
 
     def collective_time(self, kind: str, nbytes: float, axis: str | Sequence[str]) -> float:
         """Predicted seconds for a collective along one axis, or several at once. `nbytes` is the larger buffer."""
-        if not isinstance(nbytes, numbers.Real) or not 0 <= float(nbytes) < math.inf:
-            raise ExplorerError(f"nbytes must be a number of bytes, not {nbytes!r}.")
+        if not 0 <= (size := as_float(nbytes)) <= MAX_INT:
+            raise ExplorerError(f"nbytes must be a number of bytes, from 0 to 2**63, not {shown(nbytes)}.")
         axes = sorted({self.axis_index(name) for name in (axis if isinstance(axis, list | tuple) else [axis])})
-        return self.time_over(one_of("kind", kind, net.COLLECTIVES), nbytes, self.span(axes))
+        return self.time_over(one_of("kind", kind, net.COLLECTIVES), size, self.span(axes))
 
     def time_over(self, kind: str, nbytes: float, span: net.GroupSpan) -> float:
         """`collective_time` without the checks of its arguments."""

@@ -1,13 +1,13 @@
 """A GPU's rates."""
 
-import math
-import numbers
 from dataclasses import dataclass
 
-from explorer.errors import ExplorerError, positive_int
+from explorer.errors import positive_float, positive_int
 from explorer.hardware.constants import Kernels, Links
 from explorer.hardware.timings import Timings
 from explorer.units import parse_bandwidth, parse_bytes
+
+_MAX_MEMORY = 2**62
 
 
 @dataclass(frozen=True, init=False)
@@ -72,17 +72,15 @@ class GPU:
     ) -> None:
         rates = {"fp32": fp32_tflops, "tf32": tf32_tflops, "fp16": fp16_tflops, "bf16": bf16_tflops}
         for kind, rate in rates.items():
-            valid = isinstance(rate, numbers.Real) and 0 < float(rate) < math.inf
-            if not valid and (rate is not None or kind == "fp32"):
-                raise ExplorerError(f"{kind}_tflops must be a positive number of TFLOP/s, not {rate!r}.")
+            name_of_rate, given = f"{kind}_tflops", rate is not None or kind == "fp32"
+            vars(self)[name_of_rate] = positive_float(name_of_rate, rate, "TFLOP/s", most=1e12) if given else None
         vars(self).update(
-            {f"{kind}_tflops": rate and float(rate) for kind, rate in rates.items()},
             name=str(name),
-            memory=parse_bytes("memory", memory),
+            memory=positive_int("memory, in bytes,", parse_bytes("memory", memory), most=_MAX_MEMORY),
             memory_bandwidth=parse_bandwidth("memory_bandwidth", memory_bandwidth),
             link=parse_bandwidth("link", link),
             network=parse_bandwidth("network", network),
-            sms=positive_int("sms", sms),
+            sms=positive_int("sms", sms, most=2**20),
             kernels=kernels or Kernels(),
             links=links or Links(),
             measured=tuple(measured),

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, shown
 from explorer.hardware.curves import rising
 from explorer.hardware.network import GroupSpan
 from explorer.hardware.text import read_text
@@ -54,7 +54,7 @@ def read_nccl_tests(source: object, gpus_per_node: int) -> list[Timings]:
     if isinstance(source, list | tuple):
         return [timings for item in source for timings in read_nccl_tests(item, gpus_per_node)]
     if not isinstance(source, str | os.PathLike):
-        raise ExplorerError(f"nccl_tests takes the output of nccl-tests or a file's name, not {source!r:.60}.")
+        raise ExplorerError(f"nccl_tests takes the output of nccl-tests or a file's name, not {shown(source)}.")
     text = os.fspath(source)
     if "\n" not in text.strip() and not any(item["size"] for item in _ITEM.finditer(text)):
         text = read_text(text.strip(), "the output of nccl-tests")
@@ -108,14 +108,14 @@ def _kind(table: _Table) -> str | None:
     if row.rooted:
         return None
     if row.parts == 1:
-        shown = "all_reduce" if row.reduces and row.in_place else None
+        implied = "all_reduce" if row.reduces and row.in_place else None
     else:
-        shown = "reduce_scatter" if row.reduces else "all_gather" if row.in_place else "all_to_all"
+        implied = "reduce_scatter" if row.reduces else "all_gather" if row.in_place else "all_to_all"
     if not table.program:
-        return shown
+        return implied
     named = _KINDS.get(table.program.replace("_", ""))
     # A pasted script may name several programs before the first table.
-    return named if named is None or (shown, named) == ("all_gather", "all_to_all") else shown
+    return named if named is None or (implied, named) == ("all_gather", "all_to_all") else implied
 
 
 def _span(table: _Table, kind: str, gpus_per_node: int) -> GroupSpan:

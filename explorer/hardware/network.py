@@ -91,4 +91,4 @@ def _pipeline(wire: float, link_hops: float, network_hops: float, fabric: Fabric
 
 def _cheaper(a: float, b: float) -> float:
     """A smooth minimum, since NCCL also adds channels one by one as a message grows."""
-    return a * b / (a + b)
+    return a * b / (a + b) if a + b else 0.0

@@ -32,7 +32,8 @@ class Timings:
         (smallest, first), (largest, last), latency = self.points[0], self.points[-1], model(0)
         if nbytes < smallest:
             floor = min(first, latency * (first / model(smallest)) ** (latency / model(smallest)))
-            time = floor + (first - floor) * (model(nbytes) - latency) / (model(smallest) - latency)
+            wire = model(smallest) - latency  # which a float may lose beside the latency
+            time = floor + (first - floor) * ((model(nbytes) - latency) / wire if wire else 1)
         elif nbytes > largest:
             time = last + (model(nbytes) - model(largest)) * (last / model(largest)) ** (1 - latency / model(largest))
         else:

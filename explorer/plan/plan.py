@@ -24,6 +24,8 @@ from explorer.sharding.layout import Layout
 if TYPE_CHECKING:
     import pandas as pd
 
+MAX_GRAD_ACCUM = 10**7
+
 
 @dataclass(frozen=True)
 class Request:

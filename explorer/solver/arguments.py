@@ -1,15 +1,13 @@
 """The arguments of `solve`, checked and with their defaults filled in."""
 
-import numbers
-
 import torch
 
-from explorer.errors import ExplorerError, one_of, positive_int
+from explorer.errors import ExplorerError, as_float, one_of, positive_int, shown
 from explorer.graph import Graph
 from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import GPU, Cluster
 from explorer.plan.pins import normalize_pins
-from explorer.plan.plan import Request
+from explorer.plan.plan import MAX_GRAD_ACCUM, Request
 from explorer.plan.recipe import RECIPES, Recipe
 from explorer.program.pricing import OPTIMIZERS, StepSettings
 from explorer.solver.milp.space import RECOMPUTE
@@ -38,16 +36,16 @@ def checked(
     if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
         raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
     if compile not in (True, False):
-        raise ExplorerError(f"compile must be True or False, not {compile!r}.")
+        raise ExplorerError(f"compile must be True or False, not {shown(compile)}.")
     if tf32 not in (None, True, False):
-        raise ExplorerError(f"tf32 must be True, False or None, not {tf32!r}.")
-    if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
-        raise ExplorerError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+        raise ExplorerError(f"tf32 must be True, False or None, not {shown(tf32)}.")
+    if time_limit is not None and not as_float(time_limit) > 0:
+        raise ExplorerError(f"time_limit must be a positive number of seconds, not {shown(time_limit)}.")
     settings = StepSettings(
         tf32=torch.backends.cuda.matmul.fp32_precision == "tf32" if tf32 is None else bool(tf32),
         optimizer=one_of("optimizer", optimizer, OPTIMIZERS),
         reduce_dtype=None if reduce_dtype is None else dtype_name(parse_dtype("reduce_dtype", reduce_dtype)),
-        grad_accum=positive_int("grad_accum", grad_accum),
+        grad_accum=positive_int("grad_accum", grad_accum, most=MAX_GRAD_ACCUM),
         compile=bool(compile),
     )
     budget = default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget)

@@ -1,17 +1,16 @@
 """`compare_clusters`: the best mesh, micro-batch and `grad_accum` on each of several clusters."""
 
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from explorer.errors import ExplorerError, InfeasibleError, positive_int
+from explorer.errors import ExplorerError, InfeasibleError, positive_float, positive_int
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.hardware.catalogue import find_gpu
 from explorer.plan.offers import ClusterComparison, Offer
-from explorer.plan.plan import Plan
+from explorer.plan.plan import MAX_GRAD_ACCUM, Plan
 from explorer.plan.summary.rates import tokens_in
 from explorer.progress import progress
 from explorer.solver.solve import check_names, estimate, solve
@@ -50,7 +49,7 @@ def compare_clusters(
         >>> offers.table().fits.tolist()
         [True, True]
     """
-    positive_int("global_batch", global_batch)
+    global_batch = positive_int("global_batch", global_batch, most=MAX_GRAD_ACCUM)
     listed = list(clusters) if isinstance(clusters, Iterable) else []
     if not callable(capture_at) or not listed or not all(isinstance(cluster, Cluster) for cluster in listed):
         raise ExplorerError(
@@ -86,11 +85,7 @@ def compare_clusters(
 
 
 def _amount(name: str, value: Any) -> float | None:
-    if value is not None and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf
-    ):
-        raise ExplorerError(f"{name} must be a positive number, not {value!r}.")
-    return None if value is None else float(value)
+    return None if value is None else positive_float(name, value)
 
 
 def _prices(prices: Any, clusters: list[Cluster]) -> list[float | None]:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from explorer.caches import clear_caches
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, as_float, shown
 from explorer.graph import Node, ops
 from explorer.hardware.work import FLOP_COUNTS
 from explorer.sharding.signature import RULES, Signature
 
+_MAX_FLOPS = 1e24
 _TERMS = r"(?:\.\.\.)?[A-Za-z_]*(?:,(?:\.\.\.)?[A-Za-z_]*)*"
 
 
@@ -38,13 +40,27 @@ def register_op(op: Any, signature: str | None = None, *, flops: Callable[..., f
     if equation is not None and not re.fullmatch(f"{_TERMS}->{_TERMS}", equation):
         raise ExplorerError(f"the signature {signature!r} is not an einsum. Write it like '...k,nk->...n'.")
     if flops is not None and not callable(flops):
-        raise ExplorerError(f"flops must be a function of the inputs' shapes, as in lambda x, w: ..., not {flops!r}.")
+        raise ExplorerError(
+            f"flops must be a function of the inputs' shapes, as in lambda x, w: ..., not {shown(flops)}."
+        )
     RULES[name] = Signature.replicated if equation is None else lambda node: _expanded(equation, node)
     FLOP_COUNTS.pop(name, None)
     if flops:
-        FLOP_COUNTS[name] = flops
+        FLOP_COUNTS[name] = partial(_counted, name, flops)
     ops.TRUSTED.add(name)
     clear_caches()  # they were worked out with the op's old rule
+
+
+def _counted(op: str, flops: Callable[..., Any], *shapes: tuple[int, ...]) -> float:
+    given = f"the flops of {op}, given the shapes {', '.join(str(list(shape)) for shape in shapes)},"
+    try:
+        count = flops(*shapes)
+        number = as_float(count.item() if hasattr(count, "item") else count)
+    except Exception as error:
+        raise ExplorerError(f"{given} raised {error!r}. It takes one shape for each input tensor.") from error
+    if not 0 <= number <= _MAX_FLOPS:
+        raise ExplorerError(f"{given} returned {shown(count)}. Return a number from 0 to {_MAX_FLOPS:g}.")
+    return number
 
 
 def _expanded(equation: str, node: Node) -> Signature:

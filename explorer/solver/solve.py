@@ -112,7 +112,7 @@ def solve_request(
     typed_budget: object = None,
 ) -> Plan:
     """`solve` on checked arguments, and with no warnings. `typed_budget` is the budget as the user gave it."""
-    deadline = math.inf if time_limit is None else time.monotonic() + time_limit
+    deadline = math.inf if time_limit is None else time.monotonic() + float(time_limit)
     with _solving, no_collection(), progress("Solving", 2) as bar:
         try:
             best = _best(graph, cluster, settings, request, deadline)

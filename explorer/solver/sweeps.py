@@ -14,6 +14,8 @@ from explorer.plan.sweeps import Frontier, MeshComparison
 from explorer.progress import progress
 from explorer.solver.solve import check_names, least_memory, solve
 
+_MAX_POINTS = 1000
+
 
 def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any) -> Frontier:
     """Step time against memory: a plan for each of `points` budgets.
@@ -28,7 +30,7 @@ def frontier(graph: Graph, cluster: Cluster, *, points: int = 12, **options: Any
         >>> plans[0].peak_memory < plans[-1].peak_memory and plans[0].step_time >= plans[-1].step_time
         True
     """
-    positive_int("points", points)
+    points = positive_int("points", points, most=_MAX_POINTS)
     check_names(options)
     with progress("Solving the frontier", points) as bar:
         fastest = solve(graph, cluster, **options)

@@ -1,11 +1,13 @@
 """A plan's simulated step as a timeline."""
 
+from explorer.errors import ExplorerError
 from explorer.graph import Graph, ops
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute, Convert, Store, Update
 from explorer.program.simulator import Simulation
 from explorer.traces.timeline import Span, Timeline
 
+_MAX_SPANS = 10**7
 _KINDS = {
     ops.MATMUL: "matmul",
     ops.GROUPED_MATMUL: "matmul",
@@ -27,6 +29,11 @@ def simulated_timeline(plan: Plan, simulation: Simulation, *, unslowed: bool = F
     With `unslowed` a kernel takes the time that it would take alone, and what collectives add to it counts as exposed.
     """
     graph, repeats = plan.graph, plan.settings.grad_accum
+    if repeats * len(simulation.events) > _MAX_SPANS:
+        raise ExplorerError(
+            f"a step of {repeats:,} micro-steps has over {_MAX_SPANS:,} kernels, too many to hold against a "
+            "measurement. Plan and measure with a smaller grad_accum."
+        )
     micro_step = max((event.end for event in simulation.events if event.section != "optimizer"), default=0.0)
     spans = []
     for event in simulation.events:

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, shown
 from explorer.files import as_path
 from explorer.traces.events import TraceEvent, events_of, read_document
 from explorer.traces.kinds import collective_kind, communicates, kernel_kind, op_kind
 from explorer.traces.timeline import MEMCPY, Span, Timeline
 from explorer.traces.trace import Trace
+from explorer.units import parse_bytes
 
 _ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"}
 _LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime"}
@@ -45,11 +46,12 @@ class _Enclosing:
         return ops[index - 1][2] if index and launch.start <= ops[index - 1][1] else None
 
 
-def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Trace:
+def read_trace(path: str | os.PathLike[str], *, device: int | None = None, max_size: float | str = "2GiB") -> Trace:
     """Read one rank's torch.profiler trace, plain or gzipped.
 
     Args:
         device: The GPU's index, where the process used several. By default the busiest.
+        max_size: A trace that is larger, once unpacked, is refused. Reading takes a few times its size in memory.
 
     Example:
         >>> import explorer, json, pathlib
@@ -60,7 +62,7 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
         ['matmul', 'all_gather']
     """
     path = as_path(path)
-    document = read_document(path)
+    document = read_document(path, parse_bytes("max_size", max_size))
     events = sorted(events_of(document, path), key=lambda event: (event.start, -event.end))
     devices: dict[str, list[TraceEvent]] = defaultdict(list)
     for event in events:
@@ -76,9 +78,11 @@ def read_trace(path: str | os.PathLike[str], *, device: int | None = None) -> Tr
             f"{path} has no GPU kernels. Record it on a GPU, with activities=[ProfilerActivity.CPU, "
             "ProfilerActivity.CUDA], and for at least one active step."
         )
-    index = max(busy, key=busy.__getitem__) if device is None else str(device)
+    index = max(busy, key=busy.__getitem__)
+    if device is not None:
+        index = shown(device) if isinstance(device, int) else str(device)
     if index not in busy:
-        raise ExplorerError(f"{path} has no kernels on device {device!r}. Use one of: {', '.join(busy)}.")
+        raise ExplorerError(f"{path} has no kernels on device {shown(device)}. Use one of: {', '.join(busy)}.")
     notes = []
     if len(busy) > 1 and device is None:
         notes.append(
@@ -117,7 +121,7 @@ def _called_collective(event: TraceEvent) -> str | None:
 
 def _message_bytes(args: dict[str, Any]) -> int:
     counts = [args[key] for key in ("In msg nelems", "Out msg nelems") if type(args.get(key)) is int]
-    return max([0, *counts]) * _ITEMSIZES.get(str(args.get("dtype")), 0)
+    return max([0, *(count for count in counts if count < 2**50)]) * _ITEMSIZES.get(str(args.get("dtype")), 0)
 
 
 def _timeline(spans: Sequence[Span], start: float, end: float) -> Timeline:

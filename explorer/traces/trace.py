@@ -3,7 +3,7 @@
 import numbers
 from dataclasses import dataclass
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, shown
 from explorer.traces.reported import Reported
 from explorer.traces.timeline import Timeline
 
@@ -45,11 +45,11 @@ class Trace(Timeline, Reported):
             return int(step)
         if not self.steps:
             raise ExplorerError(
-                f"{self.name} marks no steps, so it has no step {step!r}. Leave `step` out, or profile with a "
-                "schedule and call profiler.step() after each step."
+                f"{self.name} marks no steps, so it has no step {shown(step)}. Leave `step` out, or profile with "
+                "a schedule and call profiler.step() after each step."
             )
         raise ExplorerError(
-            f"{self.name} has no step {step!r} with GPU kernels. Use one of: {', '.join(map(str, self.steps))}."
+            f"{self.name} has no step {shown(step)} with GPU kernels. Use one of: {', '.join(map(str, self.steps))}."
         )
 
     def __repr__(self) -> str:

@@ -43,8 +43,8 @@ def capture_hf(
         >>> list(graph.inputs)
         ['input_ids', 'labels']
     """
-    batch_size = positive_int("batch_size", batch_size)
-    seq_len = None if seq_len is None else positive_int("seq_len", seq_len)
+    batch_size = positive_int("batch_size", batch_size, most=2**28)
+    seq_len = None if seq_len is None else positive_int("seq_len", seq_len, most=2**28)
     name, config = load_config(source, trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise ExplorerError(

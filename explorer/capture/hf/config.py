@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from explorer.errors import ExplorerError, nearest
+from explorer.files import as_path, read_bytes
 
 _LLAMA3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192, "rope_theta": 500000.0}
 # From table 3 of "The Llama 3 Herd of Models" (Meta, 2024).
@@ -35,12 +36,12 @@ def load_config(source: Any, trust_remote_code: bool) -> tuple[str, Any]:
             "For a model that is already built, use capture()."
         )
     name = os.fspath(source).strip()
-    path = Path(os.path.expanduser(name))
+    path = as_path(name)
     if name.lower() in BUILT_IN and not os.path.isfile(path / "config.json"):
         return name.lower(), transformers.LlamaConfig(**_LLAMA3, **BUILT_IN[name.lower()])
-    if os.path.exists(path):
-        path = path / "config.json" if path.is_dir() else path
-        label = path.resolve().parent.name if path.name == "config.json" else path.stem
+    if os.path.lexists(path):
+        path = path / "config.json" if os.path.isdir(path) else path
+        label = Path(os.path.realpath(path)).parent.name if path.name == "config.json" else path.stem
     elif name.endswith(".json") or name.startswith((".", "/", "~")):
         raise ExplorerError(f"there is no file or folder {name}. Check the path.")
     else:
@@ -78,11 +79,11 @@ def _download(name: str) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
+        if (data := read_bytes(path, _MAX_CONFIG_BYTES)) is None:
             raise ValueError("it is too large")
         # From bytes, json detects UTF-16 and byte-order marks. The hook reads transformers' spelling of infinity.
-        fields = json.loads(path.read_bytes(), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+        fields = json.loads(data, object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o)
+    except (ValueError, TypeError, RecursionError) as error:
         raise ExplorerError(f"can't read {path} as a config: {error}. Pass a model's config.json.") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise ExplorerError(f'{path} has no "model_type". Add it, as in "model_type": "llama".')

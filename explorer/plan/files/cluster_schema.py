@@ -5,13 +5,28 @@ from typing import Any
 
 from explorer.hardware import GPU, Cluster
 from explorer.hardware.constants import Kernels, Links
-from explorer.hardware.network import GroupSpan
+from explorer.hardware.network import COLLECTIVES, GroupSpan
 from explorer.hardware.timings import Timings
-from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Schema, mapping, nullable, pair, record, sequence
+from explorer.schema import (
+    AMOUNT,
+    FLAG,
+    INTEGER,
+    TEXT,
+    Schema,
+    choice,
+    mapping,
+    nullable,
+    number,
+    pair,
+    record,
+    sequence,
+)
+
+_POSITIVE = number(1e-15)
 
 
-def _constants(make: Callable[..., Any], keys: str) -> Schema:
-    fields: dict[str, Any] = dict.fromkeys(keys.split(), AMOUNT)
+def _constants(make: Callable[..., Any], keys: str, *, divisors: str) -> Schema:
+    fields: dict[str, Any] = {key: _POSITIVE if key in divisors.split() else AMOUNT for key in keys.split()}
     return record(make, **fields)
 
 
@@ -19,21 +34,23 @@ _KERNELS = _constants(
     Kernels,
     """launch clock sustained efficiency memory_efficiency write_cost tile_penalty prologue wave split throttle
     throttle_after attention_efficiency stream_efficiency host""",
+    divisors="clock sustained efficiency memory_efficiency throttle_after attention_efficiency stream_efficiency",
 )
 _LINKS = _constants(
     Links,
     """base hop efficiency flush switch_efficiency gather_copy reduce_copy small_penalty direct_hop network_efficiency
     network_hop network_chunk network_flush network_flush_chunk network_small_penalty network_tiny_penalty
     tree_efficiency tree_hops compute_slowdown""",
+    divisors="efficiency network_efficiency tree_efficiency",
 )
-_POINTS = sequence(pair(AMOUNT, AMOUNT))
+_POINTS = sequence(pair(_POSITIVE, _POSITIVE))
 _TIMINGS = record(
     Timings,
-    kind=TEXT,
+    kind=choice(*COLLECTIVES),
     span=record(GroupSpan, ranks=INTEGER, nodes=INTEGER),
     points=_POINTS,
-    link=AMOUNT,
-    network=AMOUNT,
+    link=_POSITIVE,
+    network=_POSITIVE,
 )
 _GPU = record(
     GPU,

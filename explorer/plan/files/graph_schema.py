@@ -43,7 +43,9 @@ def _encode_argument(arg: Any) -> Any:
 
 def _decode_argument(data: Any, depth: int = 0) -> Any:
     match data:
-        case None | int() | str():
+        case None | bool() | str():
+            return data
+        case int() if -(2**63) <= data < 2**64:
             return data
         case list() if depth <= _MAX_ARGUMENT_DEPTH:
             return tuple(_decode_argument(item, depth + 1) for item in data)

@@ -1,15 +1,20 @@
 """Checks that a plan read from a file hangs together, so that damage shows on loading and not in a replay."""
 
+from itertools import pairwise
 from typing import Any
 
-from explorer.errors import one_of, positive_int
+from explorer.errors import one_of
 from explorer.graph import Graph, Operand, Value, ops
+from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
+from explorer.hardware import GPU
+from explorer.hardware.work import work_of
 from explorer.plan.plan import Plan
 from explorer.program.decisions import FoldedDecisions, by_node
 from explorer.program.instructions import Buffer, Compute, Convert, Free, Program, Store, Update, Wait
 from explorer.program.pricing import OPTIMIZERS
 from explorer.sharding.layout import Layout, Mesh
+from explorer.sharding.signature import signature_of
 
 _MAX_STREAMS = 8
 
@@ -21,11 +26,21 @@ def _require(condition: object, what: str) -> None:
 
 def check_plan(plan: Plan) -> None:
     one_of("optimizer", plan.settings.optimizer, OPTIMIZERS)
-    positive_int("grad_accum", plan.settings.grad_accum)
+    torch_dtype(plan.settings.reduce_dtype or "float32"), torch_dtype(plan.graph.call.compute_dtype or "float32")
+    _check_gpu(plan.cluster.gpu)
     values = _check_graph(plan.graph)
+    _check_ops(plan.graph)
     _require([program.ranks for program in plan.programs] == [(0, plan.cluster.n_gpus)], "its ranks are not the mesh's")
     _check_program(plan.program, plan.graph, values, plan.cluster.shape)
     _check_decisions(plan.decisions, plan.graph, plan.cluster.shape)
+
+
+def _check_gpu(gpu: GPU) -> None:
+    _require(gpu.links.compute_slowdown < 1, "its slowdown is not a share")
+    for timings in gpu.timings:
+        _require(timings.points and 0 < timings.span.nodes <= timings.span.ranks > 1, "a measurement is malformed")
+    for points in (gpu.stream_times, *(timings.points for timings in gpu.timings)):
+        _require(all(a[0] < b[0] for a, b in pairwise(points)), "its measured sizes are out of order")
 
 
 def _operands(arg: Any) -> list[int]:
@@ -45,7 +60,7 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
         )
         _require(node.op not in ops.SINKS or len(node.inputs) == 1, f"node {index} has no input")
         _require(
-            node.op not in ("gradient", "buffer_update") or node.args["target"] in sources,
+            node.op not in ("gradient", "buffer_update") or sources[node.args["target"]].shape == node.shape,
             f"node {index} has no target",
         )
         _require(node.op != "constant" or index in graph.constants, f"constant {index} has no values")
@@ -66,6 +81,17 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
     for node_id, data in graph.constants.items():
         _require(len(data) == sources[node_id].outputs[0].nbytes, f"constant {node_id} has the wrong size")
     return values
+
+
+def _check_ops(graph: Graph) -> None:
+    """Each op's arguments and tensors fit its sharding rule and its price. A user's op may have neither here."""
+    alike = {(node.form(), repr(node.args)): node for node in graph.nodes if node.is_op and ops.is_built_in(node.op)}
+    for node in alike.values():
+        try:
+            signature_of(node), is_random(node)
+            work_of(node, [value.shape for value in node.inputs], [value.shape for value in node.outputs])
+        except Exception as error:
+            raise ValueError(f"node {node.id} has arguments or tensors that {node.op} does not take") from error
 
 
 def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
@@ -147,5 +173,6 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
             case Update(node):
                 _require(nodes[node].op == "parameter", "the optimizer updates what is not a parameter")
         for task in getattr(instruction, "tasks", ()):
-            _require(all(0 <= axis < len(mesh) for axis in task.axes), "a task has wrong axes")
+            on_mesh = all(0 <= axis < len(mesh) for axis in task.axes)
+            _require(on_mesh and (task.axes or not task.link), "a task has wrong axes")
     _require(not pending and covered == set(nodes), "its program is incomplete")

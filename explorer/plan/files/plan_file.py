@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from explorer.errors import ExplorerError
-from explorer.files import as_path, write_atomically
+from explorer.files import as_path, read_bytes, write_atomically
 from explorer.formats import Document, Format
 from explorer.pauses import no_collection
 from explorer.plan.files import version_1
@@ -23,7 +23,8 @@ FORMAT = Format(
 
 @no_collection()
 def document_of(plan: Plan) -> Document:
-    return FORMAT.header() | {"plan": PLAN.encode(plan)}
+    with FORMAT.writing():
+        return FORMAT.header() | {"plan": PLAN.encode(plan)}
 
 
 def dumps(plan: Plan) -> str:
@@ -47,14 +48,12 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
 
 @no_collection()
 def read_document(path: Path) -> Any:
+    if (data := read_bytes(path, MAX_BYTES)) is None:
+        raise ExplorerError(
+            f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote."
+        )
     try:
-        if path.stat().st_size > MAX_BYTES or not path.is_file():
-            raise ExplorerError(
-                f"{path} is not a file of at most {MAX_BYTES >> 20} MiB. Pass the file that plan.save() wrote."
-            )
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise ExplorerError(f"can't read {path}: {error.strerror}. Check the path.") from error
+        return json.loads(data)
     except RecursionError:
         raise ExplorerError(f"{path} is nested too deeply to be a plan. {_AGAIN}") from None
     except ValueError as error:
@@ -68,5 +67,5 @@ def plan_from(document: Any, path: Path) -> Plan:
     with FORMAT.reading(document, path) as current:
         plan = PLAN.decode(current["plan"])
         check_plan(plan)
-        repr(plan)  # this reads what the checks do not: ops' arguments, and the GPU's constants
+        repr(plan)  # this reads what the checks may not
     return plan

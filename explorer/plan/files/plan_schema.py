@@ -1,16 +1,31 @@
 """A plan in a file of the current version."""
 
+import math
 from typing import Any
 
+from explorer.errors import MAX_INT
 from explorer.notes import Note
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.files.cluster_schema import CLUSTER
 from explorer.plan.files.graph_schema import GRAPH
 from explorer.plan.files.program_schema import DECISIONS, PROGRAM
-from explorer.plan.plan import Plan, Request
+from explorer.plan.plan import MAX_GRAD_ACCUM, Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.program.pricing import StepSettings
-from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Field, either, mapping, nullable, number, record, sequence
+from explorer.schema import (
+    AMOUNT,
+    COUNT,
+    FLAG,
+    TEXT,
+    Field,
+    Schema,
+    either,
+    mapping,
+    nullable,
+    number,
+    record,
+    sequence,
+)
 
 
 def _plan(known_baselines: tuple[Baseline, ...] | None, **fields: Any) -> Plan:
@@ -20,6 +35,8 @@ def _plan(known_baselines: tuple[Baseline, ...] | None, **fields: Any) -> Plan:
 
 
 _TEXTS = sequence(TEXT)
+# The first release wrote a budget as large as it was given.
+_BUDGET = Schema(COUNT.encode, lambda data: min(number(0, math.inf, kind=int).decode(data), MAX_INT))
 _RECIPE = record(
     Recipe,
     units=nullable(_TEXTS),
@@ -34,7 +51,7 @@ _RECIPE = record(
 )
 _REQUEST = record(
     Request,
-    memory_budget=INTEGER,
+    memory_budget=_BUDGET,
     recipe=nullable(either((str, TEXT), otherwise=_RECIPE)),
     recompute=TEXT,
     pins=mapping(TEXT, mapping(TEXT, TEXT)),
@@ -42,7 +59,12 @@ _REQUEST = record(
     target=TEXT,
 )
 _SETTINGS = record(
-    StepSettings, tf32=FLAG, optimizer=TEXT, reduce_dtype=nullable(TEXT), grad_accum=INTEGER, compile=FLAG
+    StepSettings,
+    tf32=FLAG,
+    optimizer=TEXT,
+    reduce_dtype=nullable(TEXT),
+    grad_accum=number(1, MAX_GRAD_ACCUM, kind=int),
+    compile=FLAG,
 )
 _BASELINE = record(
     Baseline,
@@ -50,7 +72,7 @@ _BASELINE = record(
     recompute=TEXT,
     step_time=AMOUNT,
     exposed_comm_time=AMOUNT,
-    peak_memory=INTEGER,
+    peak_memory=COUNT,
     changes=nullable(
         sequence(record(Change, what=TEXT, where=TEXT, before=TEXT, after=TEXT, gain=number(), modules=_TEXTS))
     ),
@@ -64,7 +86,7 @@ PLAN = record(
     programs=sequence(PROGRAM),
     step_time=AMOUNT,
     exposed_comm_time=AMOUNT,
-    peak_memory=INTEGER,
+    peak_memory=COUNT,
     gap=nullable(AMOUNT),
     notes=sequence(record(Note, text=TEXT, code=TEXT)),
     recipe=nullable(_RECIPE),

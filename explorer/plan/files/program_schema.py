@@ -4,7 +4,7 @@ from typing import Any
 
 from explorer.program.decisions import BlockDecisions, NodeDecision
 from explorer.program.instructions import Buffer, Compute, Convert, Free, Program, Store, Task, Update, Wait
-from explorer.schema import AMOUNT, FLAG, INTEGER, TEXT, Field, choice, mapping, pair, record, sequence, tagged
+from explorer.schema import AMOUNT, COUNT, FLAG, INTEGER, TEXT, Field, choice, mapping, pair, record, sequence, tagged
 from explorer.sharding.conversion import Step
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy
@@ -12,7 +12,7 @@ from explorer.sharding.strategy import Strategy
 _INTEGERS = sequence(INTEGER)
 _LAYOUT = record(Layout, dims=sequence(_INTEGERS), units=_INTEGERS, partial=_INTEGERS)
 _TASKS = sequence(
-    record(Task, kind=TEXT, time=AMOUNT, link=choice("", "node", "network"), axes=_INTEGERS, nbytes=INTEGER)
+    record(Task, kind=TEXT, time=AMOUNT, link=choice("", "node", "network"), axes=_INTEGERS, nbytes=COUNT)
 )
 _STEP = record(
     Step,
@@ -54,7 +54,7 @@ _BUFFER = record(
     Buffer,
     value=INTEGER,
     layout=_LAYOUT,
-    nbytes=INTEGER,
+    nbytes=COUNT,
     kind=choice("weights", "gradients", "optimizer", "activations", "buffers"),
 )
 PROGRAM = record(
@@ -62,8 +62,8 @@ PROGRAM = record(
     ranks=pair(INTEGER, INTEGER),
     buffers=sequence(_BUFFER),
     sources=mapping(INTEGER, INTEGER),
-    optimizer_bytes=INTEGER,
-    accumulator_bytes=INTEGER,
+    optimizer_bytes=COUNT,
+    accumulator_bytes=COUNT,
     slowdown=AMOUNT,
     forward=sequence(_INSTRUCTION),
     backward=sequence(_INSTRUCTION),

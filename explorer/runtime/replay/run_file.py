@@ -11,10 +11,10 @@ from explorer.plan.files.plan_file import MAX_BYTES, document_of, plan_from, rea
 from explorer.plan.files.version_1 import named, untagged
 from explorer.plan.plan import Plan
 from explorer.runtime.replay.run import Measured, Run
-from explorer.schema import AMOUNT, ANY_FLOAT, FLAG, INTEGER, TEXT, choice, nullable, record, sequence
+from explorer.schema import AMOUNT, ANY_FLOAT, COUNT, FLAG, TEXT, choice, nullable, record, sequence
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Span, Timeline
 
-_SPAN = record(Span, node=TEXT, kind=choice(*COMPUTE_KINDS, *COMM_KINDS), start=AMOUNT, end=AMOUNT, nbytes=INTEGER)
+_SPAN = record(Span, node=TEXT, kind=choice(*COMPUTE_KINDS, *COMM_KINDS), start=AMOUNT, end=AMOUNT, nbytes=COUNT)
 MEASURED = record(
     Measured,
     mode=choice("all_ranks", "one_rank"),
@@ -22,7 +22,7 @@ MEASURED = record(
     tf32=FLAG,
     step_time=AMOUNT,
     step_times=sequence(AMOUNT),
-    peak_memory=INTEGER,
+    peak_memory=COUNT,
     timeline=record(Timeline, spans=sequence(_SPAN), duration=AMOUNT),
     warnings=sequence(TEXT),
     torch_version=TEXT,
@@ -48,7 +48,8 @@ FORMAT = Format(
 
 
 def save_run(run: Run, path: str | os.PathLike[str]) -> Path:
-    document = FORMAT.header() | {"run": MEASURED.encode(run), "plan": document_of(run.plan)}
+    with FORMAT.writing():
+        document = FORMAT.header() | {"run": MEASURED.encode(run), "plan": document_of(run.plan)}
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     if len(text) > MAX_BYTES:
         raise ExplorerError(

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import numbers
 import os
 import pickle
 import warnings
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from explorer.errors import ExplorerError, ExplorerWarning, one_of, positive_int
+from explorer.errors import ExplorerError, ExplorerWarning, as_float, one_of, positive_int, shown
 from explorer.plan.files.plan_file import dumps
 from explorer.plan.plan import Plan
 from explorer.runtime.collectives.communication import Communication
@@ -107,8 +106,8 @@ def replay_as_rank(
 
 
 def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ExplorerError(f"{name} must be a positive number of seconds, not {value!r}.")
+    if not 0 < as_float(value) < math.inf:
+        raise ExplorerError(f"{name} must be a positive number of seconds, not {shown(value)}.")
     return min(float(value), 1e8)  # the most that a timer takes
 
 
@@ -133,7 +132,7 @@ def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, communi
         raise ExplorerError(
             'one rank with faked peers has no true result to check. Use device="cpu", or GPUs enough for all ranks.'
         )
-    return kind, Job(mode, positive_int("steps", steps), bool(check), None, Communication.of(communication))
+    return kind, Job(mode, positive_int("steps", steps, most=10**6), bool(check), None, Communication.of(communication))
 
 
 def _with_weights(job: Job, plan: Plan, checkpoint: Any) -> Job:
