@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from explorer.hardware.timings import Timings, corrected_time
 from explorer.units import parse_bandwidth
 
 MAX_GPUS = 2**20
+_PATH = re.compile(r"^(~|\.{0,2}/)|\.json$", re.IGNORECASE)
 Source = str | os.PathLike[str]
 
 
@@ -150,7 +152,7 @@ class Cluster:
 
 def _device(gpu: object) -> tuple[GPU, list[Timings]]:
     if isinstance(gpu, str | os.PathLike):
-        named_as_file = not isinstance(gpu, str) or gpu.strip().lower().endswith(".json")
+        named_as_file = not isinstance(gpu, str) or _PATH.search(gpu.strip())
         if named_as_file or os.path.isfile(os.path.expanduser(gpu)):
             calibration = read_calibration(gpu)
             return gpu_of(calibration), timings_of(calibration)

@@ -21,12 +21,15 @@ _KINDS["alltoall"] = "all_to_all"
 _NOISE = re.compile(
     r"\x1b\[[\d;]*m|(?<!\S)\S+ \[\d+\] NCCL INFO.*|\[\d+,\d+\]<std(?:out|err)>:|^ *\d+: |[|]", re.MULTILINE
 )
+# Two decimals tell a rate from the other columns. A spreadsheet drops the zeros, which is clear only after a root.
+_RATE = r"\d{1,9}(?:\.\d\d\b|(?(unrooted)(?:\.\d)?(?=[ \t]+\S)|(?!)))"
+_SECONDS = (1e-9, 1e4)
 _ITEM = re.compile(
     r"\b(?P<program>[a-z_]+)_perf(?:_mpi)?\b"
-    r"|\bRank\s+(?P<rank>\d+)\s+(?:Group\s+(?P<group>\d+)\s+)?Pid\s+\d+\s+on\s+(?P<host>\S+)"
+    r"|\bRank\s+(?P<rank>\d{1,9})\s+(?:Group\s+(?P<group>\d{1,9})\s+)?Pid\s+\d+\s+on\s+(?P<host>\S+)"
     rf"|(?<![\w.])(?P<size>\d{{1,15}})\s+(?P<count>\d{{1,15}})\s+(?P<type>{'|'.join(_ITEMSIZES)})\s+"
-    r"(?:(?P<redop>[a-z]+)\s+)?(?:(?P<root>-?\d+)\s+)?"
-    r"(?P<time>\d{1,12}(?:\.\d+)?(?:e\+?\d\d?)?)\s+(?P<algbw>\d+\.\d\d)\s+(?P<busbw>\d+\.\d\d)\b"
+    r"(?:(?P<redop>[a-z]+)\s+)?(?:(?P<unrooted>-1)\s+|(?P<root>\d+)\s+)?"
+    rf"(?P<time>\d{{1,12}}(?:\.\d+)?(?:e\+?\d\d?)?)\s+(?P<algbw>{_RATE})\s+(?P<busbw>{_RATE})"
     r"(?P<checks>(?:[ \t]+(?:N/A|[\d.e+-]+)(?!\S)){0,5})"
 )
 
@@ -58,6 +61,8 @@ def read_nccl_tests(source: object, gpus_per_node: int) -> list[Timings]:
     text = os.fspath(source)
     if "\n" not in text.strip() and not any(item["size"] for item in _ITEM.finditer(text)):
         text = read_text(text.strip(), "the output of nccl-tests")
+    if re.search(r"\bcputime\s+algbw", text):
+        raise ExplorerError("nccl_tests has the host's time to launch each collective. Run them again without -C 1.")
     samples: dict[tuple[str, GroupSpan], list[tuple[float, float]]] = {}
     for table in _tables(_NOISE.sub(" ", "\n".join(text.replace("\xa0", " ").splitlines()))):
         if kind := _kind(table):
@@ -79,6 +84,10 @@ def _tables(text: str) -> list[_Table]:
             size, count, seconds = int(item["size"]), int(item["count"]), float(item["time"]) * 1e-6
             if not (size and count and seconds):
                 continue
+            if not _SECONDS[0] <= seconds <= _SECONDS[1]:
+                raise ExplorerError(
+                    f"nccl_tests gives {size} bytes the time {item['time']:.30} us, which can't be. Paste it again."
+                )
             row = _Row(
                 size,
                 round(size / count / _ITEMSIZES[item["type"]]),
@@ -86,7 +95,7 @@ def _tables(text: str) -> list[_Table]:
                 float(item["algbw"]),
                 float(item["busbw"]),
                 item["redop"] not in (None, "none"),
-                item["root"] not in (None, "-1"),
+                item["root"] is not None,
                 [check == "N/A" for check in item["checks"].split()[::4]] != [False, True],
             )
             if table.rows and (size < table.rows[-1].size or row.parts != table.rows[-1].parts):

@@ -4,6 +4,7 @@ import glob
 import gzip
 import io
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -86,11 +87,13 @@ def events_of(document: dict[str, Any], path: Path) -> Iterator[TraceEvent]:
         category, name = str(item.get("cat", "")).lower(), str(item.get("name", ""))
         start, duration = _number(item.get("ts"), _LATEST), _number(item.get("dur"), _LONGEST)
         if start is None or duration is None or duration < 0:
-            if category != "kernel":  # an op that was still open when the profiler stopped
+            # Without its mark, a step's kernels would count for the step before.
+            bad_mark = name.startswith("ProfilerStep") and None in (start, _number(item.get("dur", 0), math.inf))
+            if category != "kernel" and not bad_mark:  # an op that was still open when the profiler stopped
                 continue
             raise ExplorerError(
-                f"{path} is corrupt: event {index}, the kernel {name!r:.60}, has ts={item.get('ts')!r:.30} and "
-                f"dur={item.get('dur')!r:.30}. Record the trace again."
+                f"{path} is corrupt: event {index}, the {'mark' if bad_mark else 'kernel'} {name!r:.60}, has "
+                f"ts={item.get('ts')!r:.30} and dur={item.get('dur')!r:.30}. Record the trace again."
             )
         origin = start if origin is None else origin
         thread = str(item.get("pid")), str(item.get("tid"))

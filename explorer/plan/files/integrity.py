@@ -59,10 +59,9 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
             f"node {index} has wrong operands",
         )
         _require(node.op not in ops.SINKS or len(node.inputs) == 1, f"node {index} has no input")
-        _require(
-            node.op not in ("gradient", "buffer_update") or sources[node.args["target"]].shape == node.shape,
-            f"node {index} has no target",
-        )
+        if node.op in ("gradient", "buffer_update"):
+            target = sources.get(node.args["target"])
+            _require(target and len(target.shape) == len(node.shape), f"node {index} has no target")
         _require(node.op != "constant" or index in graph.constants, f"constant {index} has no values")
         for value in node.outputs:
             _require(min(value.shape, default=0) >= 0 and value.nbytes < 2**63, f"node {index} has an impossible shape")
@@ -71,6 +70,8 @@ def _check_graph(graph: Graph) -> dict[int, Value]:
     for op, table in tables.items():
         declared = {node.name: node.id for node in sources.values() if node.op == op}
         _require(declared == {name: entry.node for name, entry in table.items()}, f"its {op}s are not the graph's")
+    running = {"", *(node.module for node in graph.nodes if node.is_op and node.phase == "forward")}
+    _require(not graph.modules or running <= graph.modules.keys(), "its modules are not those of its nodes")
     for parameter in graph.parameters.values():
         torch_dtype(parameter.dtype)
     for given in graph.inputs.values():

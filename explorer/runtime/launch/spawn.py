@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.files import accessing
 from explorer.runtime.launch import launcher
 from explorer.runtime.launch.interfaces import loopback_only
 
@@ -23,7 +24,10 @@ _GRACE = 3  # seconds for the launcher to end its ranks
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="explorer-", ignore_cleanup_errors=True) as name:
+    with (
+        accessing("start the ranks in", "the temporary folder, which TMPDIR sets"),
+        tempfile.TemporaryDirectory(prefix="explorer-", ignore_cleanup_errors=True) as name,
+    ):
         yield Path(name)
 
 

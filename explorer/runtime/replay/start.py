@@ -74,7 +74,7 @@ def run_on_gpus(
     job, graph = _with_weights(job, plan, checkpoint), plan.graph
     loaded = {node.id for node in graph.nodes if job.weights and node.op == "parameter"}
     with private_folder() as folder:
-        torch.save({node: tensor for node, tensor in graph.tensors.items() if node not in loaded}, folder / "tensors")
+        _save({node: tensor for node, tensor in graph.tensors.items() if node not in loaded}, folder / "tensors")
         bare = replace(plan, graph=replace(graph, tensors={}))
         work = partial(_replay, bare, folder / "tensors", definitions(graph), _for_ranks(job))
         measured = on_ranks(work, device, ranks, processes, timeout=timeout, folder=folder)
@@ -154,6 +154,14 @@ def _check_host_memory(plan: Plan, processes: int) -> None:
             f"{processes} CPU ranks of {format_bytes(plan.peak_memory)} each need about {format_bytes(need)}, and this "
             f"machine has {format_bytes(have)}. Plan a smaller batch, model or mesh for the check, or use GPUs."
         )
+
+
+def _save(tensors: dict[int, torch.Tensor], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(tensors, file)
+    except RuntimeError as error:  # torch closes its archive after a failed write, and that hides the cause
+        raise error.__context__ or error from None
 
 
 def _for_ranks(job: Job) -> bytes:
