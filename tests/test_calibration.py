@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -78,6 +79,7 @@ def each_line(prefix="", suffix=""):
         lambda text: "\n".join(line for line in text.splitlines() if "Rank 1" not in line),
         lambda text: "\n".join(" ".join(line.split()[:8]) for line in text.splitlines() if "float" in line),
         lambda text: text + text,
+        lambda text: re.sub(r"\d+\.\d\d\b", lambda number: f"{float(number[0]):g}", text),  # through a spreadsheet
     ],
 )
 def test_nccl_tests_output_as_people_paste_it(paste):
@@ -112,6 +114,8 @@ def test_one_measured_collective_tells_the_network_for_the_others():
         (nccl_output("all_reduce", 8, 1, slow).replace("all_reduce_perf", "sendrecv_perf"), "has no table"),
         (nccl_output("all_reduce", 8, 1, slow).replace("-1", "0"), "has no table"),
         (nccl_output("all_reduce", 64, 8, slow, listed=False, sizes=[1024]), "on how many ranks"),
+        (nccl_output("all_reduce", 8, 1, slow).replace(" time   algbw", "cputime  algbw"), "without -C 1"),
+        (nccl_output("all_reduce", 8, 1, slow).replace("200.15", "1e99"), "1e99 us, which can't be"),
         (3, "takes the output"),
     ],
 )

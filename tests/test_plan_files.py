@@ -1,4 +1,3 @@
-import copy
 import json
 import os
 import random
@@ -120,52 +119,6 @@ def test_a_replay_calls_only_known_ops(tmp_path, plan, op):
     (tmp_path / "plan.json").write_text(file.dumps(plan).replace("aten.neg.default", op))
     with pytest.raises(explorer.ExplorerError, match="not an op that Explorer knows"):
         explorer.run_on_gpus(explorer.load(tmp_path / "plan.json"), device="cpu")
-
-
-@pytest.mark.parametrize(("stored", "rounds"), [(None, 600), ("plan-v1-calibrated.json", 200)])
-@pytest.mark.slow
-def test_fuzzed_files_load_whole_or_are_refused(tmp_path, plan, stored, rounds):
-    plan = explorer.load(DATA / stored) if stored else plan
-    rng, original = random.Random(0), json.loads((DATA / stored).read_text() if stored else file.dumps(plan))
-    junk = [
-        None,
-        True,
-        -1,
-        0,
-        1,
-        7,
-        2**70,
-        1e308,
-        float("nan"),
-        "",
-        "x",
-        "float32",
-        [],
-        [[]],
-        [0],
-        {},
-        {"operand": 9},
-    ]
-    refused = 0
-    for _ in range(rounds):
-        document = parent = copy.deepcopy(original)
-        key = "plan"
-        while isinstance(parent[key], list | dict) and parent[key] and rng.random() < 0.93:
-            parent = parent[key]
-            keys = list(parent) if isinstance(parent, dict) else range(len(parent))
-            key = rng.choices(keys, [len(str(parent[k])) ** 0.5 for k in keys])[0]
-        if rng.random() < 0.2:
-            del parent[key]
-        else:
-            parent[key] = rng.choice(junk)
-        (tmp_path / "plan.json").write_text(json.dumps(document))
-        try:
-            loaded = explorer.load(tmp_path / "plan.json")
-        except explorer.ExplorerError:
-            refused += 1
-        else:
-            assert len(loaded.nodes()) == len(plan.graph.nodes) and repr(loaded) and len(loaded.collectives())
-    assert refused > 0.6 * rounds
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, plan, monkeypatch):

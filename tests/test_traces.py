@@ -161,6 +161,8 @@ def test_one_of_several_gpus_is_read(write):
         (gzip.compress(b"{}" * 999)[:20], "gzip file that is cut short"),
         (b'{"format": "explorer-plan"}', "not a profiler trace"),
         (b'[{"ph": "X", "cat": "kernel", "name": "k", "ts": 1, "dur": NaN}]', "event 0, the kernel 'k'"),
+        (b'[{"ph": "X", "cat": "kernel", "name": "k", "ts": 1e308, "dur": 1e308}]', "the kernel 'k'"),
+        (b'[{"ph": "X", "name": "ProfilerStep#2", "ts": 1, "dur": null}]', "the mark 'ProfilerStep#2'"),
         (None, "can't read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
