@@ -38,7 +38,7 @@ def parse_bytes(name: str, value: object) -> int:
         if not (match := _SIZE_UNIT.fullmatch(unit)):
             raise ExplorerError(f"{name}={value!r} is not a size. Write it like '70GiB', '70.5 GB' or '512MiB'.")
         number *= _scale(match[1], match[2])
-    return int(min(number, MAX_INT))
+    return min(int(number), MAX_INT)
 
 
 def parse_bandwidth(name: str, value: object) -> float:

@@ -96,6 +96,13 @@ def test_what_is_accepted_gives_a_plan_that_loads(name, tmp_path):
         assert 0 < explorer.load(plan.save(tmp_path / "plan.json")).step_time == plan.step_time < math.inf
 
 
+@pytest.mark.parametrize("layers", [-1, 10**9])
+def test_a_config_with_an_absurd_depth_is_refused(layers, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": layers}))
+    with pytest.raises(explorer.ExplorerError, match="the number of layers"):
+        explorer.capture_hf(tmp_path, batch_size=1, seq_len=8)
+
+
 def test_a_budget_beyond_any_memory_is_no_limit(tmp_path):
     plan = solved(memory_budget=1e30)
     assert plan.step_time == solved().step_time

@@ -46,6 +46,8 @@ def capture_hf(
     batch_size = positive_int("batch_size", batch_size, most=2**28)
     seq_len = None if seq_len is None else positive_int("seq_len", seq_len, most=2**28)
     name, config = load_config(source, trust_remote_code)
+    if isinstance(layers := getattr(config, "num_hidden_layers", None), int) and layers:
+        positive_int(f"the number of layers in {name}", layers, most=10**4)
     if getattr(config, "quantization_config", None):
         raise ExplorerError(
             f"{name} is quantized, and quantized weights can't be sharded or priced. Use its unquantized original."
