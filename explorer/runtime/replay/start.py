@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import numbers
 import os
 import pickle
 import warnings
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from explorer.errors import ExplorerError, ExplorerWarning, one_of, positive_int
+from explorer.errors import ExplorerError, ExplorerWarning, as_float, one_of, positive_int, shown
 from explorer.plan.files.plan_file import dumps
 from explorer.plan.plan import Plan
 from explorer.runtime.collectives.communication import Communication
@@ -75,7 +74,7 @@ def run_on_gpus(
     job, graph = _with_weights(job, plan, checkpoint), plan.graph
     loaded = {node.id for node in graph.nodes if job.weights and node.op == "parameter"}
     with private_folder() as folder:
-        torch.save({node: tensor for node, tensor in graph.tensors.items() if node not in loaded}, folder / "tensors")
+        _save({node: tensor for node, tensor in graph.tensors.items() if node not in loaded}, folder / "tensors")
         bare = replace(plan, graph=replace(graph, tensors={}))
         work = partial(_replay, bare, folder / "tensors", definitions(graph), _for_ranks(job))
         measured = on_ranks(work, device, ranks, processes, timeout=timeout, folder=folder)
@@ -107,8 +106,8 @@ def replay_as_rank(
 
 
 def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ExplorerError(f"{name} must be a positive number of seconds, not {value!r}.")
+    if not 0 < as_float(value) < math.inf:
+        raise ExplorerError(f"{name} must be a positive number of seconds, not {shown(value)}.")
     return min(float(value), 1e8)  # the most that a timer takes
 
 
@@ -133,7 +132,7 @@ def _job(plan: Plan, device: object, mode: str, steps: int, check: bool, communi
         raise ExplorerError(
             'one rank with faked peers has no true result to check. Use device="cpu", or GPUs enough for all ranks.'
         )
-    return kind, Job(mode, positive_int("steps", steps), bool(check), None, Communication.of(communication))
+    return kind, Job(mode, positive_int("steps", steps, most=10**6), bool(check), None, Communication.of(communication))
 
 
 def _with_weights(job: Job, plan: Plan, checkpoint: Any) -> Job:
@@ -155,6 +154,14 @@ def _check_host_memory(plan: Plan, processes: int) -> None:
             f"{processes} CPU ranks of {format_bytes(plan.peak_memory)} each need about {format_bytes(need)}, and this "
             f"machine has {format_bytes(have)}. Plan a smaller batch, model or mesh for the check, or use GPUs."
         )
+
+
+def _save(tensors: dict[int, torch.Tensor], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(tensors, file)
+    except RuntimeError as error:  # torch closes its archive after a failed write, and that hides the cause
+        raise error.__context__ or error from None
 
 
 def _for_ranks(job: Job) -> bytes:
