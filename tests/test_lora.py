@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import explorer
 from explorer import ExplorerError
-from explorer.training.writing import StagedFiles
+from explorer.training.staging import StagedFiles
 from tests.helpers import Step, h100s, mlp
 from tests.training import (
     LLAMA,

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_any_only
 
 from explorer.errors import ExplorerError
-from explorer.runtime.checkpoint.formats import ADAPTER, SINGLE
+from explorer.runtime.checkpoint.formats import ADAPTER, EXTRA_STATE, SINGLE, TRAINABLE, from_text, to_text
 from explorer.training import adapters
 from explorer.training.initializers import is_transformers
 from explorer.training.module_copy import copy_modules, like, state_of
 from explorer.training.parallelized import Parallelized, one_device
+
+_MOST_METADATA = 90 * 10**6  # safetensors reads no header over 100 MB
 
 
 class ExportedTensor(NamedTuple):
@@ -28,11 +32,13 @@ class ExportedTensor(NamedTuple):
 
 @dataclass
 class Contents:
-    """All that an export writes."""
+    """All that an export writes, and the keys of the state dict that it can't."""
 
     file: str
     entries: dict[str, ExportedTensor]
     configs: list[Callable[[Path], object]] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
 
 
 class _Model:
@@ -41,6 +47,8 @@ class _Model:
     def __init__(self, model: Parallelized) -> None:
         self.live, self.calls = state_of(model), model._explorer
         self.meta: Any = one_device(model)
+        for copied, module in zip(self.meta.modules(), model.modules(), strict=True):
+            vars(copied)["get_extra_state"] = module.get_extra_state  # it may read values
         self._held = state_of(self.meta)
         self.names = {id(tensor): name for name, tensor in self._held.items()}
 
@@ -50,8 +58,19 @@ class _Model:
             return tensor
         return self.calls.ranks.whole(tensor.to_local(), self.calls.layouts[name], tuple(meta.shape))
 
-    def entries(self, state: dict[str, Any]) -> dict[str, ExportedTensor]:
-        return {key: ExportedTensor(x, partial(self.whole, x)) for key, x in state.items() if id(x) in self.names}
+    def contents(self, file: str, state: dict[str, Any]) -> Contents:
+        contents, room = Contents(file, {}), _MOST_METADATA
+        for key, item in state.items():
+            if id(item) in self.names:
+                contents.entries[key] = ExportedTensor(item, partial(self.whole, item))
+            elif isinstance(item, Tensor) and not item.is_meta:
+                meta = torch.empty(item.shape, dtype=item.dtype, device="meta")
+                contents.entries[key] = ExportedTensor(meta, getattr(item, "full_tensor", item.detach))
+            elif key.endswith(EXTRA_STATE) and (text := _as_text(item)) and len(text) <= room:
+                contents.metadata[key], room = text, room - len(text)
+            else:
+                contents.left_out.append(key)
+        return contents
 
     def merged(self, layer: Any, name: str) -> Tensor:
         whole = copy_modules(layer, lambda meta: like(meta, self.whole(meta).clone()))
@@ -61,16 +80,28 @@ class _Model:
         return state_of(whole.get_base_layer())[name].detach()
 
 
+def _as_text(state: object) -> str | None:
+    """None for extra state that could not be read back."""
+    if tree_any_only(Tensor, lambda x: isinstance(x, DTensor) or x.is_meta, state):
+        return None
+    try:
+        from_text(text := to_text(state))
+    except Exception:
+        return None
+    return text
+
+
 def trained_part(parallelized: Parallelized) -> Contents:
-    """The weights that train, and the buffers that a step updates."""
+    """The weights that train, the buffers that a step updates, and extra state."""
     model, graph = _Model(parallelized), parallelized._explorer.plan.graph
     updated = {graph.nodes[node.args["target"]].name for node in graph.nodes if node.op == "buffer_update"}
     state = model.meta.state_dict(keep_vars=True)
     trained = {key: x for key, x in state.items() if id(x) in model.names and (x.requires_grad or key in updated)}
+    extra = {key: item for key, item in state.items() if key.endswith(EXTRA_STATE)}
     if not adapters.is_peft(model.meta):
         if not trained:
             raise ExplorerError("no parameter of the model trains, so there is none to export. Drop trainable_only.")
-        return Contents("trainable.safetensors", model.entries(trained))
+        return model.contents(TRAINABLE, trained | extra)
 
     import peft
 
@@ -81,7 +112,9 @@ def trained_part(parallelized: Parallelized) -> Contents:
     config = copy.deepcopy(model.meta.peft_config[active[0]])
     config.inference_mode = True
     others = {key: tensor for key, tensor in trained.items() if id(tensor) not in covered}
-    return Contents(ADAPTER, model.entries(saved | others), [lambda folder: config.save_pretrained(str(folder))])
+    contents = model.contents(ADAPTER, saved | others | extra)
+    contents.configs.append(lambda folder: config.save_pretrained(str(folder)))
+    return contents
 
 
 def whole_model(parallelized: Parallelized) -> Contents:
@@ -98,14 +131,14 @@ def whole_model(parallelized: Parallelized) -> Contents:
             for name in wrapper.active_adapters:
                 wrapper.original_module = wrapper.modules_to_save[name]
         plain = plain.unload()
-    entries = model.entries(plain.state_dict(keep_vars=True))
-    adapted = set()
+    contents = model.contents(SINGLE, plain.state_dict(keep_vars=True))
+    entries, adapted = contents.entries, set()
     for path, module in plain.named_modules(remove_duplicate=False):
         for name, meta in module.named_parameters() if id(module) in layers else ():
             entries[f"{path}.{name}"] = ExportedTensor(meta, partial(model.merged, layers[id(module)], name))
             adapted.add(f"{path}.{name}")
     if not is_transformers(plain):
-        return Contents(SINGLE, entries)
+        return contents
 
     config = copy.deepcopy(plain.config)
     config.architectures = [type(plain).__name__]
@@ -115,10 +148,10 @@ def whole_model(parallelized: Parallelized) -> Contents:
     config.dtype = max(sizes, key=sizes.__getitem__)
     tied = {key: source for key, source in plain.all_tied_weights_keys.items() if {key, source} <= entries.keys()}
     if all(entries[a].meta is entries[b].meta and not {a, b} & adapted for a, b in tied.items()):
-        entries = {key: entry for key, entry in entries.items() if key not in tied}
+        contents.entries = {key: entry for key, entry in entries.items() if key not in tied}
     else:  # an adapter has set them apart
         config.tie_word_embeddings = False
-    configs = [config.save_pretrained]
+    contents.configs.append(config.save_pretrained)
     if generation := getattr(plain, "generation_config", None):
-        configs.append(lambda folder: generation.to_json_file(folder / "generation_config.json"))
-    return Contents(SINGLE, entries, configs)
+        contents.configs.append(lambda folder: generation.to_json_file(folder / "generation_config.json"))
+    return contents

@@ -1,11 +1,12 @@
 """`export`: a parallelized model's weights as ordinary safetensors."""
 
+import errno
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -13,12 +14,14 @@ from torch import nn
 
 from explorer.errors import ExplorerError
 from explorer.files import as_path
-from explorer.runtime.checkpoint.formats import INDEX, SINGLE
+from explorer.runtime.checkpoint.formats import ADAPTER_CONFIG, INDEX, SINGLE
+from explorer.runtime.checkpoint.weights import listing
 from explorer.training.contents import Contents, ExportedTensor, trained_part, whole_model
 from explorer.training.parallelized import Parallelized
-from explorer.training.ranks import Ranks
-from explorer.training.writing import StagedFiles, header
-from explorer.units import parse_bytes
+from explorer.training.staging import StagedFiles
+from explorer.training.state import warn_once
+from explorer.training.writing import bytes_of, header
+from explorer.units import format_bytes, parse_bytes
 
 _MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
@@ -30,7 +33,7 @@ def export(
     """Write a folder that transformers or peft loads, or one file if `path` ends in ".safetensors".
 
     Every rank calls it, and the first one writes. Tensors are gathered one at a time. If it fails, it raises on every
-    rank and the old files stay as they were.
+    rank and the old files stay as they were. If it is killed, the folder holds the old model or the new.
 
     Args:
         trainable_only: Only what trains: of a peft model, its adapter. Otherwise adapters are merged into the model.
@@ -51,34 +54,55 @@ def export(
     with ranks.together():
         target, limit = as_path(path), parse_bytes("max_shard_size", max_shard_size)
         contents = trained_part(model) if trainable_only else whole_model(model)
-        one_file = target.suffix == ".safetensors" and not target.is_dir()
+        one_file = target.suffix == ".safetensors" and not os.path.isdir(target)
         files = {target.name: contents.entries} if one_file else _split(contents, limit)
     sizes = [len(entries) for entries in files.values()]
     ranks.require_same("how many tensors go in each file", sizes, "Pass the same options on every rank.")
     is_model = contents.file == SINGLE and not one_file
+    left_out = (
+        f"{listing(contents.left_out)} can't be exported: safetensors hold tensors, and a little extra state that "
+        "torch.load reads with weights_only=True. Save it with torch.distributed.checkpoint."
+    )
+    warn_once([left_out] if contents.left_out else [], ranks)
+    staged: StagedFiles | None = None
 
-    with ExitStack() as cleanup:
-        writing = partial(_writing, ranks, target, cleanup)
+    @contextmanager
+    def writing() -> Iterator[None]:
+        with ranks.together():
+            try:
+                yield
+            except Exception as error:
+                close()  # before any rank goes on to read the folder
+                if not isinstance(error, OSError):
+                    raise
+                left = "Export again to tidy up." if staged and staged.committed else "The old files are as they were."
+                raise ExplorerError(
+                    f"can't write {target}: {error.strerror or error}. {left} "
+                    "Choose a folder that can be written and has room."
+                ) from error
+
+    def close() -> None:
+        if staged:
+            with suppress(OSError):  # the next export does it
+                staged.close()
+
+    try:
         with writing():
-            staged = None if ranks.rank else StagedFiles(target.parent if one_file else target)
-            if staged:
-                cleanup.callback(staged.discard)
-                if is_model and (target / "adapter_config.json").exists():
-                    raise ExplorerError(
-                        f"{target} holds an adapter, which transformers would apply on top of this model. "
-                        "Export to another folder."
-                    )
-        for file, entries in files.items():
+            if not ranks.rank:
+                staged = StagedFiles(target.parent if one_file else target)
+                _check_folder(staged.folder, contents, is_model)
+        for number, (file, entries) in enumerate(files.items()):
             # The widest dtypes go first, so that every tensor is aligned.
             entries = dict(sorted(entries.items(), key=lambda item: -item[1].meta.itemsize))
             with writing():
                 if staged:
-                    staged.append(file, header({key: entry.meta for key, entry in entries.items()}))
+                    metas = {key: entry.meta for key, entry in entries.items()}
+                    staged.append(file, header(metas, {} if number else contents.metadata))
             for entry in entries.values():
                 tensor = entry.get()
                 with writing():
                     if staged:
-                        staged.append(file, tensor.to(entry.meta.dtype))
+                        staged.append(file, bytes_of(tensor.to(entry.meta.dtype)))
                 del tensor
         with writing():
             if staged:
@@ -87,23 +111,19 @@ def export(
                 for write in () if one_file else contents.configs:
                     write(staged.new)
                 staged.commit(filter(_MODEL_FILE.fullmatch, os.listdir(target)) if is_model else ())
-                cleanup.close()  # before any rank goes on to read the folder
+    finally:
+        close()
     return target
 
 
-@contextmanager
-def _writing(ranks: Ranks, target: Path, cleanup: ExitStack) -> Iterator[None]:
-    with ranks.together():
-        try:
-            yield
-        except Exception as error:
-            cleanup.close()
-            if not isinstance(error, OSError):
-                raise
-            raise ExplorerError(
-                f"can't write {target}: {error.strerror or error}. The old files are as they were. "
-                "Choose a folder that can be written and has room."
-            ) from error
+def _check_folder(folder: Path, contents: Contents, is_model: bool) -> None:
+    if is_model and (folder / ADAPTER_CONFIG).exists():
+        raise ExplorerError(
+            f"{folder} holds an adapter, which transformers would apply on top of this model. Export to another folder."
+        )
+    needed, disk = sum(entry.meta.nbytes for entry in contents.entries.values()), shutil.disk_usage(folder)
+    if disk.total and needed > disk.free:  # some mounts report no size at all
+        raise OSError(errno.ENOSPC, f"it takes {format_bytes(needed)}, and the disk has {format_bytes(disk.free)} free")
 
 
 def _split(contents: Contents, limit: int) -> dict[str, dict[str, ExportedTensor]]:

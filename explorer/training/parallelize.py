@@ -14,6 +14,8 @@ from explorer.runtime.checkpoint.weights import Transforms
 from explorer.runtime.collectives.communication import Communication
 from explorer.sharding.storable import storable
 from explorer.training import plan_checks
+from explorer.training.extra_state import load_extra_state
+from explorer.training.loading import as_loaded
 from explorer.training.parallelized import Parallelized, as_parallelized
 from explorer.training.ranks import Ranks
 from explorer.training.state import sharded_copy
@@ -58,16 +60,21 @@ def parallelize(
         if isinstance(model, Parallelized):
             raise ExplorerError("the model is already parallelized. Pass the one-device model.")
         model, communication = check_model(model), Communication.of(communication)
-        plan_checks.check_state(model, plan.graph)
-        plan_checks.check_frozen(model, plan.graph)
         plan_checks.check_tf32(plan.tf32)
     steps = [(type(step).__name__, getattr(step, "node", 0)) for step in plan.program.forward + plan.program.backward]
     mark = f"the plan {digest((steps, [buffer.layout for buffer in plan.program.buffers])):x}"
     ranks.require_same("the plan", mark, "Solve once, save the plan, and load that file on every rank.")
+    model, plan, weights = as_loaded(model, plan, ranks, checkpoint, transforms, fresh)
+    with ranks.together():
+        plan_checks.check_frozen(model, plan.graph)
 
     layouts = {
         name: storable(plan.layout(parameter.node), plan.graph.nodes[parameter.node].shape, ranks.shape)
         for name, parameter in plan.graph.parameters.items()
     }
-    result = sharded_copy(model, plan.graph, ranks, layouts, checkpoint, transforms, fresh)
-    return as_parallelized(result, plan, ranks, layouts, communication)
+    result = sharded_copy(model, plan.graph, ranks, layouts, weights)
+    result = as_parallelized(result, plan, ranks, layouts, communication)
+    with ranks.together():
+        if weights is not None:  # last, so that it counts as a change to the model that was captured
+            load_extra_state(result, weights)
+    return result

@@ -1,6 +1,7 @@
 """Each rank's part of a model's tensors: from a checkpoint, from the model itself, or from its initialization."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,17 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from explorer.capture.arguments import digest
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph
 from explorer.graph.calls import from_bytes
-from explorer.runtime.checkpoint.weights import Transforms, Wanted, Weights, matching
+from explorer.runtime.checkpoint.weights import Weights
 from explorer.sharding.layout import Layout
 from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
+from explorer.training.extra_state import missing_extra_state, unshare_extra_state
 from explorer.training.initialization import initialize
-from explorer.training.initializers import is_transformers
-from explorer.training.module_copy import copy_modules, like, names_of, on_meta, place_of, state_of
+from explorer.training.module_copy import copy_modules, like, state_of
 from explorer.training.ranks import Ranks
+from explorer.training.whole_tensors import accept_whole_tensors
 
 _MOST_NAMED = 6
 
@@ -28,20 +30,19 @@ def sharded_copy(
     graph: Graph,
     ranks: Ranks,
     layouts: Mapping[str, Layout],
-    checkpoint: Any,
-    transforms: Transforms | None,
-    fresh: Sequence[str] | str,
+    weights: Weights | None,
 ) -> Any:
     """The model with DTensors for its parameters. Buffers are plain tensors, whole on every rank."""
     state = state_of(model)
     boxes = {name: ranks.box(layouts.get(name) or Layout.replicated(t.ndim), t.shape) for name, t in state.items()}
     with ranks.together():
-        if checkpoint is None and (transforms or fresh):
-            raise ExplorerError("`transforms` and `fresh` say how to load a checkpoint. Pass checkpoint= too.")
-        parts = {}
-        if checkpoint is not None:
-            weights = _open(model, checkpoint, transforms, [fresh] if isinstance(fresh, str) else fresh)
+        parts, cautions = {}, []
+        if weights is not None:
+            added = adapters.adapter_names(model)
+            weights.require(added if any(name in weights for name in added) else (), boxes)
+            cautions = weights.cautions(boxes) + missing_extra_state(weights)
             parts = {name: weights.read(name, boxes[name]).to(ranks.device) for name in state if name in weights}
+    warn_once(cautions, ranks)
     sources = ["loaded" if name in parts else "meta" if t.is_meta else "real" for name, t in state.items()]
     counts = ", ".join(f"{sources.count(source)} {source}" for source in ("loaded", "real", "meta"))
     fix = "Build the model in the same way, and pass the same checkpoint, on every rank."
@@ -65,24 +66,17 @@ def sharded_copy(
     result = copy_modules(model, lambda tensor: tensors[id(tensor)])
     if "meta" in sources:
         _keep_attributes(initialized, result)
+    unshare_extra_state(result)
+    accept_whole_tensors(result, ranks, layouts)
     return result
 
 
-def _open(model: nn.Module, checkpoint: Any, transforms: Transforms | None, fresh: Sequence[str]) -> Weights:
-    names, added = names_of(model), adapters.adapter_names(model)
-    wanted = {}
-    for name, tensor in state_of(model).items():
-        module, attribute = place_of(model, name)
-        computed = attribute in module._non_persistent_buffers_set
-        optional = name in added or not (tensor.is_floating_point() or tensor.is_complex())
-        if not computed:
-            wanted[name] = Wanted(tuple(tensor.shape), tensor.dtype, tuple(names[name][1:]), optional)
-    new = {name for glob in fresh for name in matching("fresh", glob, wanted)}
-    inner: Any = model.get_base_model() if adapters.is_peft(model) else model  # type: ignore[operator]
-    speller = copy_modules(inner, on_meta) if is_transformers(inner) else None
-    weights = Weights(checkpoint, {n: want for n, want in wanted.items() if n not in new}, transforms, speller)
-    weights.require(also=added if any(name in weights for name in added) else ())
-    return weights
+def warn_once(cautions: list[str], ranks: Ranks) -> None:
+    """The first rank warns of what any has found. Where warnings are errors, all of them raise."""
+    everyones = dict.fromkeys(caution for found in ranks.gather(cautions) for caution in found)
+    with ranks.together():
+        for caution in () if ranks.rank else everyones:
+            warnings.warn(caution, ExplorerWarning, stacklevel=4)
 
 
 def _from_the_first_rank(tensor: Tensor, ranks: Ranks) -> Tensor:

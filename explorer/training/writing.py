@@ -1,12 +1,7 @@
-"""Writing safetensors one tensor at a time, and replacing a folder's files all or not at all."""
+"""Writing safetensors one tensor at a time."""
 
-import contextlib
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,9 +23,9 @@ _DTYPES = {
 }
 
 
-def header(tensors: Mapping[str, Tensor]) -> bytes:
+def header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
     """What precedes these tensors' bytes in a file. The library's own writer wants all of them in memory."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for key, tensor in tensors.items():
         if tensor.dtype not in _DTYPES:
@@ -42,46 +37,5 @@ def header(tensors: Mapping[str, Tensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class StagedFiles:
-    """New files for a folder. They take the place of the old ones only at `commit`."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._work = folder, Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
-        self.new, self._old = self._work / "new", self._work / "old"
-        self.new.mkdir()
-        self._old.mkdir()
-
-    def append(self, name: str, data: bytes | Tensor) -> None:
-        with (self.new / name).open("ab") as file:
-            if isinstance(data, bytes):
-                file.write(data)
-            else:
-                file.write(data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-    def commit(self, outdated: Iterable[str]) -> None:
-        names = sorted((path.name for path in self.new.iterdir()), key=lambda name: name.endswith(".json"))
-        for name in names:
-            with (self.new / name).open("ab") as file:
-                os.fsync(file.fileno())
-        touched = []
-        try:
-            for name in dict.fromkeys([*names, *outdated]):
-                target = self.folder / name
-                if target.is_dir():
-                    raise IsADirectoryError(0, f"{name} is a folder")
-                touched.append((name, os.path.lexists(target)))
-                if os.path.lexists(target):
-                    try:  # with a second link, the name never stands empty
-                        os.link(target, self._old / name, follow_symlinks=False)
-                    except (OSError, NotImplementedError):
-                        target.rename(self._old / name)
-                (self.new / name).replace(target) if name in names else target.unlink(missing_ok=True)
-        except BaseException:
-            for name, existed in touched:
-                with contextlib.suppress(FileNotFoundError):
-                    os.rename(self._old / name, self.folder / name) if existed else (self.folder / name).unlink()
-            raise
-
-    def discard(self) -> None:
-        shutil.rmtree(self._work, ignore_errors=True)
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data

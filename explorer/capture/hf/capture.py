@@ -1,4 +1,4 @@
-"""`capture_hf`: the graph of a transformers model, from its config alone."""
+"""`capture_hf`: the graph of a transformers model, with no weights loaded."""
 
 import warnings
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 
 from explorer.capture.hf.config import load_config
 from explorer.capture.hf.tasks import build_model, example_inputs, task_of
+from explorer.capture.hf.ties import untie_as_pretrained
 from explorer.capture.trace import capture
 from explorer.errors import ExplorerError, ExplorerWarning, positive_int
 from explorer.graph import Graph
@@ -45,7 +46,7 @@ def capture_hf(
     """
     batch_size = positive_int("batch_size", batch_size)
     seq_len = None if seq_len is None else positive_int("seq_len", seq_len)
-    name, config = load_config(source, trust_remote_code)
+    name, config, file, hub_name = load_config(source, trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise ExplorerError(
             f"{name} is quantized, and quantized weights can't be sharded or priced. Use its unquantized original."
@@ -65,6 +66,8 @@ def capture_hf(
         _compute_buffers(model)
     except Exception as error:
         raise ExplorerError(f"transformers can't build {name}: {error!r}\n  Correct that in its config.") from error
+    if file:
+        untie_as_pretrained(model, file, hub_name)
     inputs = example_inputs(model, task, batch_size, seq_len, padded, training)
     graph = capture(model, (), inputs, compute_dtype=compute_dtype, training=training)
     graph.name = name

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
@@ -25,10 +25,18 @@ BUILT_IN = {
 _MAX_CONFIG_BYTES = 2**24
 
 
-def load_config(source: Any, trust_remote_code: bool) -> tuple[str, Any]:
-    """A name for the model, and a config that the caller may change."""
+class LoadedConfig(NamedTuple):
+    """A name for the model, a config that the caller may change, and where that came from."""
+
+    name: str
+    config: Any
+    file: Path | None = None
+    hub_name: str | None = None
+
+
+def load_config(source: Any, trust_remote_code: bool) -> LoadedConfig:
     if isinstance(source, transformers.PreTrainedConfig):
-        return source.model_type, copy.deepcopy(source)
+        return LoadedConfig(source.model_type, copy.deepcopy(source))
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise ExplorerError(
             f"capture_hf() takes a hub name, a folder, a config.json or a transformers config, not {source!r:.60}. "
@@ -37,14 +45,15 @@ def load_config(source: Any, trust_remote_code: bool) -> tuple[str, Any]:
     name = os.fspath(source).strip()
     path = Path(os.path.expanduser(name))
     if name.lower() in BUILT_IN and not os.path.isfile(path / "config.json"):
-        return name.lower(), transformers.LlamaConfig(**_LLAMA3, **BUILT_IN[name.lower()])
+        return LoadedConfig(name.lower(), transformers.LlamaConfig(**_LLAMA3, **BUILT_IN[name.lower()]))
+    hub_name = None
     if os.path.exists(path):
         path = path / "config.json" if path.is_dir() else path
         label = path.resolve().parent.name if path.name == "config.json" else path.stem
     elif name.endswith(".json") or name.startswith((".", "/", "~")):
         raise ExplorerError(f"there is no file or folder {name}. Check the path.")
     else:
-        path, label = _download(name), name
+        path, label, hub_name = _download(name), name, name
     fields = _read(path)
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         if "auto_map" not in fields:
@@ -59,10 +68,12 @@ def load_config(source: Any, trust_remote_code: bool) -> tuple[str, Any]:
             )
     try:
         if trust_remote_code and "auto_map" in fields:
-            return label, transformers.AutoConfig.from_pretrained(name, trust_remote_code=True)
-        return label, transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=True)
+        else:
+            config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     except Exception as error:
         raise ExplorerError(f"{name} is not a valid config: {error}\n  Correct that field.") from error
+    return LoadedConfig(label, config, path, hub_name)
 
 
 def _download(name: str) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explorer.runtime.checkpoint.formats import TensorStore
+from explorer.runtime.checkpoint.formats import TensorStore, whole
 from explorer.sharding.layout import Box
 
 # peft moves a wrapped layer's weights down a level, and leaves the adapter's name out of its files.
@@ -18,6 +18,7 @@ _WRAPPED = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^
 _ADAPTER_NAME = re.compile(
     r"(lora_magnitude_vector)\.[^.]+\.weight$|(lora_(?:embedding_)?[AB])\.(?!weight$|bias$)[^.]+"
 )
+_COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$")
 
 
 def spellings(names: Sequence[str]) -> list[str]:
@@ -96,6 +97,12 @@ class AsTransformers:
         made = converter.convert(group, model=self.model, config=self.model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
+    def saved_as(self, key: str) -> list[str]:
+        """The keys in the files from which this one is made."""
+        if key in self.group_of:
+            return [part for part, _ in self.groups[self.group_of[key]]]
+        return [self.renamed.get(key, key)]
+
     def read(self, key: str, box: Box) -> Tensor:
         if key not in self.group_of:
             return self.store.read(self.renamed[key], box)
@@ -103,17 +110,27 @@ class AsTransformers:
         return made[key][box].clone(memory_format=torch.contiguous_format)
 
 
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, size) for size in shape)
+def without_tables(unused: Sequence[str], model: Any) -> list[str]:
+    """Leave out the tables that a transformers model once saved and now computes, such as a causal mask.
+
+    transformers lists those, along with some whole layers that it has no use for. A layer has a weight.
+    """
+    if model is None:
+        return list(unused)
+    patterns = [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), *_COMPUTED]
+    layers = {key.removesuffix(".weight") for key in unused if key.endswith(".weight")}
+    return [key for key in unused if key.rpartition(".")[0] in layers or not any(re.search(p, key) for p in patterns)]
 
 
 def model_beside(file: Path) -> Any:
     """On the meta device, the transformers model that the config.json next to a file describes, if there is one."""
+    if not (file.parent / "config.json").is_file():
+        return None
     try:
         import transformers
 
         config = transformers.AutoConfig.from_pretrained(file.parent, local_files_only=True, trust_remote_code=False)
         with torch.device("meta"):
             return getattr(transformers, config.architectures[0])(config)
-    except (ImportError, OSError, ValueError, TypeError, AttributeError):
+    except Exception:  # a config that can't be used says nothing about the keys
         return None

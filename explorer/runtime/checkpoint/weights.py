@@ -1,27 +1,31 @@
 """A model's tensors in a checkpoint, read slice by slice. One checkpoint serves any layout."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from explorer.errors import ExplorerError, nearest
+from explorer.errors import ExplorerError, ExplorerWarning, nearest
 from explorer.graph import Graph
 from explorer.graph.dtypes import torch_dtype
-from explorer.runtime.checkpoint.formats import Safetensors, TensorStore, open_store
-from explorer.runtime.checkpoint.names import AsTransformers, match_keys, model_beside, spellings, whole
+from explorer.runtime.checkpoint.formats import ADAPTER, EXTRA_STATE, Distributed, Safetensors, TensorStore, whole
+from explorer.runtime.checkpoint.names import AsTransformers, match_keys, model_beside, spellings, without_tables
+from explorer.runtime.checkpoint.sources import OtherSave, open_source
 from explorer.sharding.layout import Box, Shape, shape_of
 
 Transform = Callable[[Tensor], Tensor]
 Transforms = Mapping[str, Transform | Sequence[Transform]]
 _MOST_NAMED = 12
+_NUMBERED = re.compile(r"(.*?)(?<![^.])(\d+)(\..*)")
 
 
 class Wanted(NamedTuple):
-    """A tensor that the model needs."""
+    """A tensor that the model needs, or under a name that ends in `_extra_state` a module's extra state."""
 
     shape: Shape
     dtype: torch.dtype
@@ -49,6 +53,15 @@ def matching(option: str, glob: object, wanted: Mapping[str, Wanted]) -> list[st
     return names
 
 
+class _Source(NamedTuple):
+    """One checkpoint of a list. `store` has its tensors as the model spells them, and `keys` is by name."""
+
+    saved: Safetensors | Distributed
+    store: TensorStore
+    keys: dict[str, str]
+    others: list[OtherSave]
+
+
 class Weights:
     """A model's tensors, matched to the keys of one or more checkpoints.
 
@@ -57,71 +70,161 @@ class Weights:
             that has a tensor gives it.
         transforms: A glob of names to functions, which are applied in turn to the whole tensor as it was saved.
         model: The transformers model on the meta device, if it is one. It says how its checkpoints are spelled.
+        skipped: The names that are not to be loaded.
     """
 
     def __init__(
-        self, checkpoint: Any, wanted: Mapping[str, Wanted], transforms: Transforms | None = None, model: Any = None
+        self,
+        checkpoint: Any,
+        wanted: Mapping[str, Wanted],
+        transforms: Transforms | None = None,
+        model: Any = None,
+        skipped: Collection[str] = (),
     ) -> None:
         sources = list(checkpoint) if isinstance(checkpoint, list | tuple) else [checkpoint]
         if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
             raise ExplorerError(f"checkpoint takes a path, a hub name or a list of them, not {checkpoint!r:.60}.")
-        self.label = " + ".join(map(os.fspath, sources))
-        self.wanted = dict(wanted)
-        self.transforms = _by_name(transforms or {}, wanted)
-        self.found: dict[str, tuple[TensorStore, str]] = {}
-        self.stores: list[TensorStore] = []
-        names = {name: spellings([name, *want.aliases]) for name, want in wanted.items()}
-        for source in sources:
-            store: TensorStore = open_store(source)
-            if isinstance(store, Safetensors) and store.files:
-                speller, plain = model, match_keys(names, store.shapes)
-                if speller is None and any(name not in plain and not want.optional for name, want in wanted.items()):
-                    speller = model_beside(next(iter(store.files.values())))
-                store = store if speller is None else AsTransformers(store, speller)
-            for name, key in match_keys(names, store.shapes).items():
-                # An adapter's file has the trained copy of a module under the name of its frozen original.
-                if name not in self.found or ".original_module." not in name:
-                    self.found[name] = store, key
-            self.stores.append(store)
+        self.label, self.model = " + ".join(map(str, map(os.fspath, sources))), model
+        self.wanted = {name: want for name, want in wanted.items() if name not in skipped}
+        self.transforms = _by_name(transforms or {}, self.wanted)
+        self._names = {name: (name, *want.aliases) for name, want in wanted.items()}
+        self._spellings = {alias: spellings([alias]) for names in self._names.values() for alias in names}
+        self.sources: list[_Source] = []
+        self.found: dict[str, tuple[_Source, str]] = {}
+        for given in sources:
+            saved, others = open_source(given)
+            store = self._respelled(saved)
+            keys = match_keys(self._spellings, store.shapes.keys() | saved.extra_state.keys())
+            # An adapter's file has the trained copy of a module under the name of its frozen original.
+            originals = {alias for name in self.found for alias in self._names[name] if ".original_module." in alias}
+            self.sources.append(source := _Source(saved, store, {n: keys[n] for n in keys.keys() - originals}, others))
+            for name in self.wanted:
+                if held := self._held(source, name):
+                    self.found[name] = source, next(iter(held.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self.found
 
-    def require(self, also: Iterable[str] = ()) -> None:
-        """Raise an error that names the tensors that are missing or misshapen. `also` are optional ones that aren't."""
+    def _respelled(self, store: TensorStore) -> TensorStore:
+        if not isinstance(store, Safetensors) or not store.files:
+            return store
+        model, plain = self.model, match_keys(self._spellings, store.shapes)
+        needed = (self._names[name] for name, want in self.wanted.items() if not want.optional)
+        if model is None and any(plain.keys().isdisjoint(names) for names in needed):
+            model = model_beside(next(iter(store.files.values())))
+        return store if model is None else AsTransformers(store, model)
+
+    def _held(self, source: _Source, name: str) -> dict[str, str]:
+        return {alias: source.keys[alias] for alias in self._names[name] if alias in source.keys}
+
+    def saved_apart(self, names: Sequence[str], dtype: torch.dtype, box: Box) -> set[str]:
+        """Of the names of one tied tensor, those that a checkpoint has with other values in `box` than an earlier."""
+        return {name for source in self.sources for name in _apart(source, names, dtype, box)}
+
+    def require(self, also: Iterable[str] = (), boxes: Mapping[str, Box] | None = None) -> None:
+        """Raise an error that names the tensors that are missing or misshapen, or tied but saved apart.
+
+        `also` are optional ones that aren't. Values are compared in `boxes`, or else whole.
+        """
         needed = {name for name, want in self.wanted.items() if not want.optional}.union(also, self.transforms)
-        unused = {key for store in self.stores for key in store.shapes} - {key for _, key in self.found.values()}
-        problems = []
+        problems: list[str] = []
+        fix = "Load this model's own checkpoint. parallelize() also takes `transforms`, and `fresh` for new layers."
         for name, want in self.wanted.items():
-            if name in self.found:
-                store, key = self.found[name]
-                if store.shapes[key] != want.shape and name not in self.transforms:
-                    problems.append(f"{name} is {list(want.shape)}, but was saved as {list(store.shapes[key])}")
-            elif name in needed:
-                hint = f" (the nearest unused key is {nearest(name, unused, 1)})" if unused and not problems else ""
-                problems.append(f"{name} is missing{hint}")
+            if name not in self.found:
+                if name in needed:
+                    unused = [] if problems else self._dropped()
+                    hint = f" (the nearest unused key is {nearest(name, unused, 1)})" if unused else ""
+                    problems.append(f"{name} is missing{hint}")
+            elif not name.endswith(EXTRA_STATE) and name not in self.transforms:
+                source, key = self.found[name]
+                box = boxes[name] if boxes else whole(want.shape)
+                if (shape := source.store.shapes[key]) != want.shape:
+                    problems.append(f"{name} is {list(want.shape)}, but was saved as {list(shape)}")
+                elif apart := _apart(source, self._names[name], want.dtype, box):
+                    problems.append(f"{apart[0]} is tied to {name}, but was saved with other values")
+                    fix = "Untie them in the model and capture that, or leave one of them out of the checkpoint."
         if problems:
             more = [f"and {len(problems) - _MOST_NAMED} more"] * (len(problems) > _MOST_NAMED)
-            fix = "Load this model's own checkpoint. parallelize() also takes `transforms`, and `fresh` for new layers."
             lines = [f"the checkpoint {self.label} does not fit the model:", *problems[:_MOST_NAMED], *more, fix]
             raise ExplorerError("\n  ".join(lines))
 
+    def cautions(self, boxes: Mapping[str, Box] | None = None) -> list[str]:
+        """What the user must be told of the weights that are passed over. Raises if those are from a later save."""
+        cautions = []
+        if dropped := self._dropped():
+            cautions.append(
+                f"the model has no place for these weights of {self.label}, so they are dropped: {listing(dropped)}. "
+                "If it should have, build it as it was saved."
+            )
+        for source in self.sources:
+            for other in source.others:
+                if self._differs(source, other, boxes):
+                    told = (
+                        f"{other.loaded.parent} holds two saves with different weights, {other.loaded.name} and "
+                        f"{'the newer ' * other.is_newer}{other.path.name}"
+                    )
+                    fix = "Name the file to load, or a list of files, or remove the other."
+                    if other.replaces_it:
+                        raise ExplorerError(f"{told}. {fix}")
+                    cautions.append(f"{told}. The first is loaded. {fix}")
+        return cautions
+
+    def warn(self) -> None:
+        for caution in self.cautions():
+            warnings.warn(caution, ExplorerWarning, stacklevel=3)
+
+    def _dropped(self) -> list[str]:
+        dropped = []
+        for saved, store, keys, _ in self.sources:
+            used = set(keys.values())
+            if isinstance(store, AsTransformers):
+                used = {part for key in used for part in store.saved_as(key)}
+            unused, model = [key for key in saved.weights_beside(used) if key not in used], self.model
+            if unused and model is None and isinstance(saved, Safetensors) and saved.files:
+                model = model_beside(next(iter(saved.files.values())))
+            dropped += without_tables(unused, model)
+        return dropped
+
+    def _differs(self, source: _Source, other: OtherSave, boxes: Mapping[str, Box] | None) -> bool:
+        if any(other.path in getattr(each.saved, "files", {}).values() for each in self.sources):
+            return False  # the list names it too
+        if other.path.name == ADAPTER and other.is_newer:
+            return True
+        try:
+            store = self._respelled(other.open())
+            keys = match_keys(self._spellings, store.shapes)
+            for name, want in self.wanted.items():
+                if (key := next((keys[alias] for alias in self._names[name] if alias in keys), None)) is None:
+                    continue
+                box, held = boxes[name] if boxes else whole(want.shape), self._held(source, name)
+                if not held or not _equal(store, key, source.store, next(iter(held.values())), want.dtype, box):
+                    return True
+        except ExplorerError:  # a save that was cut short, or a pickle of something else
+            return other.replaces_it
+        return False
+
+    def read_extra_state(self, name: str) -> Any:
+        source, key = self.found[name]
+        return source.saved.read_extra_state(key)
+
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """That part of the tensor, or all of it, on the CPU and in the wanted dtype."""
-        (store, key), want = self.found[name], self.wanted[name]
+        (source, key), want = self.found[name], self.wanted[name]
         box = whole(want.shape) if box is None else box
         if name in self.transforms:
             return self._transformed(name)[box].to(want.dtype, copy=True, memory_format=torch.contiguous_format)
         if 0 in shape_of(box):
             return torch.empty(shape_of(box), dtype=want.dtype, device="cpu")
-        part = store.read(key, box)
+        part = source.store.read(key, box)
+        if part.is_complex() and not want.dtype.is_complex:
+            raise ExplorerError(f"{name} is real, but was saved as {part.dtype}. Load this model's own checkpoint.")
         if want.dtype.is_floating_point and part.dtype.itemsize < 2 and part.dtype != torch.bool and not want.optional:
             raise ExplorerError(f"{name} was saved quantized, as {part.dtype}. Load the unquantized checkpoint.")
         return part.to(want.dtype)
 
     def _transformed(self, name: str) -> Tensor:
-        store, key = self.found[name]
-        tensor: Any = store.read(key, whole(store.shapes[key]))
+        source, key = self.found[name]
+        tensor: Any = source.store.read(key, whole(source.store.shapes[key]))
         for transform in self.transforms[name]:
             try:
                 tensor = transform(tensor)
@@ -133,6 +236,34 @@ class Weights:
                 f"{name} is {list(self.wanted[name].shape)}, but its transforms gave {gave}. Return that shape."
             )
         return tensor.detach()
+
+
+def _apart(source: _Source, names: Sequence[str], dtype: torch.dtype, box: Box) -> list[str]:
+    held = [(name, source.keys[name]) for name in names if name in source.keys]
+    return [name for name, key in held[1:] if not _equal(source.store, held[0][1], source.store, key, dtype, box)]
+
+
+def _equal(store: TensorStore, key: str, other: TensorStore, other_key: str, dtype: torch.dtype, box: Box) -> bool:
+    if (shape := store.shapes[key]) != other.shapes[other_key]:
+        return False
+    if len(box) != len(shape) or any(cut.stop > size for cut, size in zip(box, shape, strict=True)):
+        box = whole(shape)  # a transform is to give it the model's shape
+    if 0 in shape_of(box) or (store, key) == (other, other_key):
+        return True
+    first, second = store.read(key, box).to(dtype), other.read(other_key, box).to(dtype)
+    return torch.equal(first, second) or torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def listing(keys: Iterable[str]) -> str:
+    """All of the keys, with those that differ only in their first number as one: `layers.{2,3}.weight`."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for key in keys:
+        before, number, after = match.groups() if (match := _NUMBERED.fullmatch(key)) else (key, "", "")
+        numbers.setdefault((before, after), []).append(number)
+    return ", ".join(
+        before + (each[0] if len(each) == 1 else "{" + ",".join(sorted(each, key=lambda n: (len(n), n))) + "}") + after
+        for (before, after), each in numbers.items()
+    )
 
 
 def _by_name(transforms: Transforms, wanted: Mapping[str, Wanted]) -> dict[str, list[Transform]]:

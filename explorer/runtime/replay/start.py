@@ -143,6 +143,7 @@ def _with_weights(job: Job, plan: Plan, checkpoint: Any) -> Job:
 
     weights = Weights(checkpoint, wanted_by(plan.graph))
     weights.require()
+    weights.warn()
     return replace(job, weights=weights)
 
 
