@@ -1,6 +1,5 @@
 """The ranks of a training run: their mesh, and the checks that keep one from waiting for the others for ever."""
 
-import datetime
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
+from explorer.runtime.collectives.groups import default_timeout, new_group, peers_present
 from explorer.runtime.collectives.redistribute import Collectives
 from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout, Shape
@@ -33,7 +33,7 @@ class Ranks:
         _join(cluster.n_gpus)
         if dist.group.WORLD not in _SHARED:
             _SHARED.clear()
-            _SHARED[dist.group.WORLD] = {"control": dist.new_group(backend="gloo", timeout=_timeout())}
+            _SHARED[dist.group.WORLD] = {"control": new_group(backend="gloo")}
         shared = _SHARED[dist.group.WORLD]
         self.control, self.rank, self.size = shared["control"], dist.get_rank(), dist.get_world_size()
         self.shape, self.names = tuple(cluster.shape), tuple(cluster.axis_names)
@@ -44,7 +44,7 @@ class Ranks:
         kind = kind if mesh is None else mesh.device_type
         if mesh is None:
             if (key := (self.shape, self.names)) not in shared:
-                shared[key] = init_device_mesh(kind, self.shape, mesh_dim_names=self.names)
+                shared[key] = _new_mesh(kind, self.shape, self.names)
             mesh = shared[key]
         self.mesh: DeviceMesh = mesh
         self.device = torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
@@ -70,20 +70,20 @@ class Ranks:
         """Every rank's numbers."""
         rows = torch.zeros(self.size, len(own), dtype=torch.int64, device="cpu")
         rows[self.rank] = torch.tensor(own, device="cpu")
-        with _peers_present():
+        with peers_present():
             dist.all_reduce(rows, group=self.control)
         return rows.tolist()
 
     def gather(self, own: T) -> list[T]:
         everyone = [own] * self.size
-        with _peers_present():
+        with peers_present():
             dist.all_gather_object(everyone, own, group=self.control)
         return everyone
 
     def first(self, own: T) -> T:
         """The first rank's item."""
         holder = [own]
-        with _peers_present():
+        with peers_present():
             dist.broadcast_object_list(holder, 0, group=self.control)
         return holder[0]
 
@@ -108,24 +108,14 @@ class Ranks:
             raise ExplorerError(f"on rank {failed[0]}: {self.gather('')[failed[0]]}")
 
 
-@contextmanager
-def _peers_present() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise ExplorerError(
-            f"another rank has ended, or did not make this call in time ({error}).\n"
-            "  Every rank must call the model equally often, also to evaluate it."
-        ) from error
-
-
-def _timeout() -> datetime.timedelta | None:
-    """The one that the user gave the default process group. torch has no public way to read it."""
-    world: Any = dist.group.WORLD
-    try:
-        return world._get_backend(world._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return None
+def _new_mesh(kind: str, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
+    """A mesh whose groups have the default one's timeout, for which `init_device_mesh` has no argument."""
+    with peers_present():
+        mesh = init_device_mesh(kind, shape, mesh_dim_names=names)
+    if timeout := default_timeout():
+        for group in mesh.get_all_groups():
+            dist.distributed_c10d._set_pg_timeout(timeout, group)
+    return mesh
 
 
 def _join(planned: int) -> None:

@@ -1,18 +1,55 @@
 """The process groups and background streams that all programs in a process share."""
 
+import datetime
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from explorer.errors import ExplorerError
 from explorer.hardware.network import groups_along
 from explorer.runtime.devices import Background
 from explorer.runtime.launch.watchdog import beat
 from explorer.sharding.layout import Mesh
 
 _SHARED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()  # by default process group
+
+
+class PeerError(ExplorerError, RuntimeError):
+    """A collective failed. It is a `RuntimeError` too, as torch's own is."""
+
+
+@contextmanager
+def peers_present() -> Iterator[None]:
+    """Explain a collective's failure. NCCL's calls return at once, and its watchdog ends the process instead."""
+    try:
+        yield
+    except (NotImplementedError, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise PeerError(
+            f"another rank has ended, or did not make this call in time ({error}).\n"
+            "  Every rank must call the model and its backward equally often, also to evaluate it. "
+            "If a rank is only slow, raise the timeout of init_process_group()."
+        ) from error
+
+
+def default_timeout() -> datetime.timedelta | None:
+    """The default process group's timeout, which a new group does not inherit. torch has no public way to read it."""
+    world: Any = dist.group.WORLD
+    try:
+        return world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def new_group(ranks: list[int] | None = None, backend: str | None = None) -> Any:
+    """A process group with the default one's timeout. Every rank must call it, also those that are not in `ranks`."""
+    with peers_present():
+        return dist.new_group(ranks, timeout=default_timeout(), backend=backend)
 
 
 def group_along(mesh: Mesh, axes: Sequence[int], stream: int) -> Any:
@@ -23,7 +60,7 @@ def group_along(mesh: Mesh, axes: Sequence[int], stream: int) -> Any:
     shared = _SHARED.setdefault(dist.group.WORLD, {})
     if (key := (mesh, tuple(axes), stream)) not in shared:
         for ranks in groups_along(mesh, tuple(axes)).tolist():
-            group = dist.new_group(ranks)
+            group = new_group(ranks)
             beat()
             if dist.get_rank() in ranks:
                 shared[key] = group

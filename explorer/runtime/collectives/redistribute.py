@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explorer.runtime.collectives.communication import Communication
 from explorer.runtime.collectives.cuts import Cut, cut_of
-from explorer.runtime.collectives.groups import group_along
+from explorer.runtime.collectives.groups import group_along, peers_present
 from explorer.runtime.collectives.staging import (
     all_gather_flat,
     as_bytes,
@@ -72,7 +72,8 @@ class Collectives:
                     output.view(group.size(), -1)[0].copy_(tensor.view(-1))
                     output.view(group.size(), -1)[1:].copy_(tensor.view(-1))
                 else:
-                    all_gather_flat(as_bytes(output), as_bytes(tensor), group=group)
+                    with peers_present():
+                        all_gather_flat(as_bytes(output), as_bytes(tensor), group=group)
 
     def reduce_scatter(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
         group = self.group(axes)
@@ -83,16 +84,17 @@ class Collectives:
                 elif self.fake_peers:  # not every release's fake backend writes its output
                     output.view(-1).copy_(tensor.view(group.size(), -1)[0])
                 else:
-                    reduce_scatter_flat(output.view(-1), tensor.view(-1), group=group)
+                    with peers_present():
+                        reduce_scatter_flat(output.view(-1), tensor.view(-1), group=group)
 
     def all_reduce(self, axes: Sequence[int], tensor: Tensor) -> None:
         if tensor.numel():
-            with self.around("all_reduce", tensor.nbytes):
+            with self.around("all_reduce", tensor.nbytes), peers_present():
                 dist.all_reduce(tensor, group=self.group(axes))
 
     def all_to_all(self, axes: Sequence[int], output: Tensor, tensor: Tensor) -> None:
         if tensor.numel():
-            with self.around("all_to_all", tensor.nbytes):
+            with self.around("all_to_all", tensor.nbytes), peers_present():
                 if self.fake_peers:
                     output.copy_(tensor)
                 else:
