@@ -369,6 +369,45 @@ def complex_numbers():
     return after_linear(step)
 
 
+def complex_score(*tensors):
+    """The two parts of an element matter differently too."""
+    return score(*(part for t in tensors for part in ([t.real, t.imag.sin()] if t.is_complex() else [t])))
+
+
+@model
+def spectral():
+    def step(m, x):
+        z = torch.fft.rfft(m.lift(x))
+        modes = torch.zeros_like(z)
+        modes[..., :3] = torch.einsum("bif,iof->bof", z[..., :3], m.mix)
+        return complex_score(torch.fft.irfft(modes), torch.fft.ifft(m.fc(z), dim=1))
+
+    mix = nn.Parameter(torch.randn(6, 6, 3, dtype=torch.cfloat) / 4)
+    return Step(step, lift=nn.Linear(8, 8), mix=mix, fc=nn.Linear(5, 4, dtype=torch.cfloat)), (torch.randn(5, 6, 8),)
+
+
+@model
+def conjugates():
+    def step(m, x):
+        z = x.conj() @ m.weight.mH
+        written = z.clone()
+        written.imag = z.real * 2
+        written[:, 1].conj().mul_(2j)
+        products = [
+            z.mH @ z,
+            torch.bmm(z, z.mH),
+            z @ m.weight[0],
+            torch.vdot(*m.weight[:2]),
+            F.linear(z, m.other.conj()),
+        ]
+        parts = [z.conj().imag, z.abs(), z.angle(), x.imag, torch.polar(z.abs(), z.imag), (z * 0.5j).exp() / (2 - 1j)]
+        return complex_score(written, z.mean(0), F.rms_norm(z, [4]), m.conv(z), *products, *parts)
+
+    weight, other = (nn.Parameter(torch.randn(4, 4, dtype=torch.cfloat) / 4) for _ in range(2))
+    step = Step(step, weight=weight, other=other, conv=nn.Conv1d(3, 2, 2, dtype=torch.cfloat))
+    return step, (torch.randn(6, 3, 4, dtype=torch.cfloat).conj(),)
+
+
 @model
 def in_place():
     def step(h):

@@ -43,6 +43,8 @@ class View:
         if self.op in (ops.SLICE, ops.SELECT, "aten.diagonal.default"):
             scatter = f"aten.{ops.short_name(self.op)}_scatter.default"
             return builder.one(scatter, {"self": base, "src": new, **self.args}, base.shape, base.dtype)
+        if self.op in ops.INVERSES:
+            return builder.one(ops.INVERSES[self.op], {"self": new}, base.shape, base.dtype)
         raise ExplorerError(
             f"a tensor is written in place through {ops.short_name(self.op)}(). "
             "Call .clone() before the write, or use the out-of-place op."

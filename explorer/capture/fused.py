@@ -35,8 +35,8 @@ class _Matmul(Function):
         a, b = ctx.saved_tensors
         left, right, out = ctx.equation.replace("->", ",").split(",")
         _, _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
-        grad_b = _contract(ctx.recorder, f"{out},{left}->{right}", grad, a) if needs_b else None
-        grad_a = _contract(ctx.recorder, f"{out},{right}->{left}", grad, b) if needs_a else None
+        grad_b = _contract(ctx.recorder, f"{out},{left}->{right}", grad, a.conj()) if needs_b else None
+        grad_a = _contract(ctx.recorder, f"{out},{right}->{left}", grad, b.conj()) if needs_a else None
         return None, None, grad_a, grad_b, grad.sum_to_size(ctx.bias_shape) if needs_bias else None
 
 
@@ -177,6 +177,14 @@ def dropout(recorder: Recorder, x: Tensor, p: float, train: bool) -> Any:
     return torch.native_dropout(x, p, True)[0] if train and 0 < p < 1 else NotImplemented
 
 
+def one_hot(recorder: Recorder, x: Tensor, num_classes: int = -1) -> Any:
+    """torch traces only the comparison, which gives zeros for a class that is out of range. A gather refuses it."""
+    if num_classes < 1 or x.dtype != torch.int64:
+        return NotImplemented
+    classes = torch.arange(num_classes)
+    return (classes.expand(*x.shape, -1).gather(-1, x.unsqueeze(-1)) == classes).long()
+
+
 class _Norm(Function):
     """A norm whose forward returns its output and statistics, and whose backward returns a gradient per input."""
 
@@ -203,7 +211,11 @@ class _Norm(Function):
 
 
 def rms_norm(recorder: Recorder, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Any:
-    if list(x.shape[-len(shape) :]) != list(shape) or (weight is not None and weight.dtype != x.dtype):
+    if (
+        x.is_complex()
+        or list(x.shape[-len(shape) :]) != list(shape)
+        or (weight is not None and weight.dtype != x.dtype)
+    ):
         return NotImplemented
     rstd = (*x.shape[: -len(shape)], *[1] * len(shape))
     return _Norm.apply(recorder, ops.RMS_NORM, {"dims": len(shape), "eps": eps}, [rstd], x, weight, None)[0]
@@ -243,4 +255,5 @@ FUSED: dict[str, dict[str, Callable[..., Any]]] = {
     "fused_attention": {"scaled_dot_product_attention": scaled_dot_product_attention},
     "fused_dropout": {"dropout": dropout},
     "fused_norms": {"rms_norm": rms_norm, "batch_norm": batch_norm},
+    "checked_one_hot": {"one_hot": one_hot},
 }

@@ -264,6 +264,14 @@ def masked_assignment(recorder: Recorder, func: Any, a: Args) -> Any:
     return torch.where(mask, a["values"].reshape(()).to(x.dtype), x)
 
 
+@rewrite("conjugate_number", aten._conj.default)
+def conjugate_number(recorder: Recorder, func: Any, a: Args) -> Any:
+    """The backward of `x * 1j` conjugates the Python number."""
+    if isinstance(a["self"], torch.Tensor):
+        return NotImplemented
+    return aten.full((), a["self"].conjugate(), dtype=torch.complex128)
+
+
 @rewrite("assertion", aten._assert_async.default, aten._assert_async.msg, aten._assert_tensor_metadata.default)
 def assertion(recorder: Recorder, func: Any, a: Args) -> Any:
     return None

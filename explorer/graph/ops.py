@@ -47,11 +47,15 @@ RMS_NORM_BACKWARD = _own("rms_norm_backward")
 BATCH_NORM = _own("batch_norm")
 BATCH_NORM_BACKWARD = _own("batch_norm_backward")
 
+# Views of complex numbers and of their parts, each with the view that undoes it.
+INVERSES = {
+    "aten.view_as_real.default": "aten.view_as_complex.default",
+    "aten.view_as_complex.default": "aten.view_as_real.default",
+    "aten._conj.default": "aten._conj.default",
+    "aten._neg_view.default": "aten._neg_view.default",
+}
 # Their one output shares the memory of their one input.
-VIEWS = frozenset(
-    {RESHAPE, PERMUTE, EXPAND, SLICE, SELECT}
-    | {f"aten.{name}.default" for name in ("diagonal", "unfold", "view_as_real", "view_as_complex", "_conj")}
-)
+VIEWS = frozenset({RESHAPE, PERMUTE, EXPAND, SLICE, SELECT, "aten.diagonal.default", "aten.unfold.default", *INVERSES})
 CONVOLUTIONS = frozenset({"aten.convolution.default", "aten.convolution_backward.default"})
 # Ops that contract an activation with what is usually a weight.
 CONTRACTIONS = CONVOLUTIONS | {MATMUL, GROUPED_MATMUL, EMBEDDING, EMBEDDING_BACKWARD}

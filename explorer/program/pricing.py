@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from explorer.graph import Graph, Node, Value, ops
-from explorer.graph.dtypes import itemsize
+from explorer.graph.dtypes import is_float, itemsize
 from explorer.hardware import Cluster
 from explorer.hardware.compute import kernel_time, streaming_time
 from explorer.hardware.fusion import fuse
@@ -134,7 +134,7 @@ class Pricer:
     def gradient(self, sink: Node, source: Layout, target: Layout) -> Conversion | None:
         """What it takes to reduce a gradient into the layout and dtype of its weight."""
         value, stored = sink.inputs[0], self.stored_dtype(self.graph.nodes[sink.args["target"]].outputs[0])
-        wire = self.settings.reduce_dtype if source.partial and self.settings.reduce_dtype else value.dtype
+        wire = (source.partial and is_float(value.dtype) and self.settings.reduce_dtype) or value.dtype
         return self._conversion(value.shape, source, target, self.has_one_reader(value), value.dtype, wire, stored)
 
     def has_one_reader(self, value: Value) -> bool:

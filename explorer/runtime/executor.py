@@ -5,23 +5,26 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from explorer.errors import ExplorerError
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
 from explorer.runtime.collectives.buckets import bucket_stages, finished, run_bucket
 from explorer.runtime.collectives.communication import Communication
-from explorer.runtime.collectives.groups import background
+from explorer.runtime.collectives.groups import background, peers_present
 from explorer.runtime.collectives.redistribute import Collectives
 from explorer.runtime.devices import Work
 from explorer.runtime.kernels.compiled import CompiledRegion, with_regions
 from explorer.runtime.kernels.dispatch import Kernel, Local, kernel_for
+from explorer.runtime.kernels.indices import OutOfRangeError, explained, reads_indices
 from explorer.runtime.kernels.optimizers import Optimizer
 from explorer.runtime.kernels.randomness import random_kernel
 from explorer.runtime.launch.watchdog import beat
-from explorer.sharding.layout import Box
+from explorer.sharding.layout import Box, shape_of
 
 T = TypeVar("T")
 
@@ -49,6 +52,10 @@ class Executor:
         optimizers: By source node, for the optimizer's section.
         seed: Of the random ops. A forward and its backward need the same one.
         fake_peers: No other rank exists. Background work then runs in line, so as not to disturb the kernels' times.
+
+    Args:
+        real_labels: A label outside the classes is an error.
+        supervised: An exception on one rank ends them all. Otherwise CPU ranks raise together for a bad index.
     """
 
     def __init__(
@@ -59,6 +66,8 @@ class Executor:
         communication: Communication | None = None,
         draw_as_one_device: bool = False,
         fake_peers: bool = False,
+        real_labels: bool = True,
+        supervised: bool = False,
     ) -> None:
         self.plan, self.program, self.graph, self.device = plan, plan.program, plan.graph, device
         self.seed, self.fake_peers = 0, fake_peers
@@ -77,24 +86,34 @@ class Executor:
         for stream in self.streams.values():
             stream.fake_peers = fake_peers
         self._background = {s: background(device, s) for s in self.streams if s != BLOCKING and not fake_peers}
-        self._kernels = {i.node: self._kernel(i, draw_as_one_device) for i in instructions if isinstance(i, Compute)}
+        self._kernels = {
+            i.node: self._kernel(i, draw_as_one_device, real_labels) for i in instructions if isinstance(i, Compute)
+        }
+        on_cpu = device.type == "cpu"
         sections = (self.program.forward, self.program.backward) if plan.settings.compile else ()
-        self._compiled = {id(part): with_regions(part, self.graph, self._kernels, self.box) for part in sections}
+        self._compiled = {
+            id(part): with_regions(part, self.graph, self._kernels, self.box, on_cpu) for part in sections
+        }
+        looks_up = any(isinstance(i, Compute) and reads_indices(self.graph.nodes[i.node]) for i in self.program.forward)
+        self._fails_together = looks_up and on_cpu and not supervised and dist.get_world_size() > 1
 
     def box(self, buffer: int) -> Box:
         value, layout, *_ = self.program.buffers[buffer]
         return self.streams[BLOCKING].box(layout, self.graph.value(value).shape)
 
-    def _kernel(self, instruction: Compute, draw_as_one_device: bool) -> Kernel:
+    def _kernel(self, instruction: Compute, draw_as_one_device: bool, real_labels: bool) -> Kernel:
         node = self.graph.nodes[instruction.node]
         share = partial(self.streams[BLOCKING].stack, instruction.exchange) if instruction.exchange else None
-        local = Local([self.box(b) for b in instruction.inputs], [self.box(b) for b in instruction.outputs], share)
+        inputs, outputs = ([self.box(b) for b in buffers] for buffers in (instruction.inputs, instruction.outputs))
+        local = Local(inputs, outputs, share, real_labels)
         if is_random(node):
             return random_kernel(node, local, self.device, lambda: self.seed, draw_as_one_device)
         return kernel_for(node, local, self.device)
 
     def run(self, section: Sequence[Instruction]) -> None:
         """Run one of the program's sections. Its casts are all in the graph, so a caller's autocast is set aside."""
+        together = self._fails_together and section is self.program.forward
+        failure: Exception | None = None
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             for instruction in self._compiled.get(id(section), section):
                 try:
@@ -103,10 +122,20 @@ class Executor:
                     if not isinstance(instruction, Free | Wait):
                         node = self.graph.nodes[instruction.node]
                         error.add_note(f"while running {node.name} ({node.op}, {node.source})")
-                    raise
+                    if not isinstance(instruction, Compute) or instruction.exchange or self.device.type != "cpu":
+                        raise
+                    failure = failure or explained(error, node, [self.slots[buffer] for buffer in instruction.inputs])
+                    if not together:
+                        raise failure from error.__cause__
+                    for buffer, value in zip(instruction.outputs, node.outputs, strict=True):
+                        # The other ranks wait in the collectives to come, so this one goes on to the end.
+                        shape = shape_of(self.box(buffer))
+                        self.slots[buffer] = torch.zeros(shape, dtype=torch_dtype(value.dtype), device=self.device)
                 if self.watcher:
                     self.watcher.after(instruction)
                 beat()
+        if together:
+            _raise_together(failure)
 
     def _execute(self, instruction: Instruction | CompiledRegion) -> None:
         slots = self.slots
@@ -181,10 +210,23 @@ class Executor:
         return {instruction.target: tensor.to(torch_dtype(instruction.dtype))}
 
     def _store(self, node_id: int, tensor: Tensor) -> None:
-        node = self.graph.nodes[node_id]
+        node, tensor = self.graph.nodes[node_id], tensor.resolve_conj().resolve_neg()
         if node.op != "gradient":
             self.results[node_id] = tensor
         elif (target := node.args["target"]) in self.gradients:
             self.gradients[target] += tensor
         else:
             self.gradients[target] = tensor.clone() if self.plan.settings.grad_accum > 1 else tensor
+
+
+def _raise_together(failure: Exception | None) -> None:
+    """Every rank calls it, and all raise if one has failed."""
+    ranks = dist.get_world_size()
+    first = torch.tensor(dist.get_rank() if failure else ranks, device="cpu")
+    with peers_present():
+        dist.all_reduce(first, dist.ReduceOp.MIN)
+        if first == ranks:
+            return
+        report = [isinstance(failure, OutOfRangeError), str(failure)]
+        dist.broadcast_object_list(report, int(first))
+    raise failure or (OutOfRangeError if report[0] else ExplorerError)(f"on rank {int(first)}: {report[1]}")

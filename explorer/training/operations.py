@@ -75,8 +75,8 @@ class Operations:
 
         try:
             return attempt(differing)
-        except (RuntimeError, ValueError, IndexError):
-            if differing == plain:
+        except (RuntimeError, ValueError, IndexError) as error:
+            if differing == plain or isinstance(error, ExplorerError):
                 raise
             return attempt(plain)
 

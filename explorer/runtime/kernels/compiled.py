@@ -16,10 +16,12 @@ from explorer.graph import Graph, ops
 from explorer.graph.calls import is_random
 from explorer.program.instructions import Compute, Free, Instruction
 from explorer.runtime.kernels.dispatch import Kernel
+from explorer.runtime.kernels.indices import reads_indices
 from explorer.sharding.layout import Box
 
-# Attention is one fused kernel already, and experts' sizes depend on the data.
-_EAGER = {ops.ATTENTION, ops.ATTENTION_BACKWARD, ops.GROUPED_MATMUL}
+# Attention is one fused kernel already, and experts' sizes depend on the data. The compiler has no code for
+# complex numbers, and may overlook a pending conjugation or negation.
+_EAGER = {ops.ATTENTION, ops.ATTENTION_BACKWARD, ops.GROUPED_MATMUL, "aten._neg_view.default"}
 _MOST_OPS = 256  # a region's inputs live until it ends
 _FUNCTIONS: dict[Hashable, Kernel] = {}
 
@@ -56,7 +58,7 @@ class CompiledRegion:
         )
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        tensors = [tensor.detach() for tensor in tensors]
+        tensors = [tensor.detach().resolve_neg() for tensor in tensors]
         # A trace decides from the strides whether a reshape copies.
         key = self._form, tuple((tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors)
         if key not in _FUNCTIONS:
@@ -101,13 +103,16 @@ def _shares_memory(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[
 
 
 def with_regions(
-    section: Sequence[Instruction], graph: Graph, kernels: Mapping[int, Kernel], box: Callable[[int], Box]
+    section: Sequence[Instruction], graph: Graph, kernels: Mapping[int, Kernel], box: Callable[[int], Box], on_cpu: bool
 ) -> list[Instruction | CompiledRegion]:
+    """On a CPU lookups stay outside: compiled, an index that is out of range may abort the process."""
+
     def is_local(instruction: Instruction) -> bool:
         if isinstance(instruction, Compute):
             node = graph.nodes[instruction.node]
-            known = ops.is_built_in(node.op) and node.op not in _EAGER
-            if known and not instruction.exchange and not is_random(node):
+            known = ops.is_built_in(node.op) and node.op not in _EAGER and not (on_cpu and reads_indices(node))
+            real = not any("complex" in value.dtype for value in node.inputs + node.outputs)
+            if known and real and not instruction.exchange and not is_random(node):
                 return True
         return isinstance(instruction, Free)
 

@@ -38,11 +38,16 @@ def _within(index: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     return (index - part.start).masked_fill_(outside, 0), outside
 
 
-def embedding(rows: slice | None, weight: Tensor, indices: Tensor) -> list[Tensor]:
-    if rows is None:
-        return [F.embedding(indices, weight)]
-    indices, outside = _within(indices, rows)
-    return [F.embedding(indices, weight).masked_fill_(outside.unsqueeze(-1), 0)]
+def _refused(local: Tensor, index: Tensor, size: int) -> Tensor:
+    """`local`, but past the end where `index` is in no rank's part, so that torch's own lookup refuses it."""
+    return local.masked_fill_((index < 0) | (index >= size), size)
+
+
+def embedding(rows: slice, size: int, weight: Tensor, indices: Tensor) -> list[Tensor]:
+    if rows.stop - rows.start == size:  # a compiled lookup would count a negative index from the end
+        return [F.embedding(indices.masked_fill(indices < 0, size), weight)]
+    local, outside = _within(indices, rows)
+    return [F.embedding(_refused(local, indices, size), weight).masked_fill_(outside.unsqueeze(-1), 0)]
 
 
 def embedding_backward(rows: slice, grad: Tensor, indices: Tensor, padding_idx: int) -> list[Tensor]:
@@ -51,9 +56,13 @@ def embedding_backward(rows: slice, grad: Tensor, indices: Tensor, padding_idx: 
     return [torch.ops.aten.embedding_dense_backward(grad, local, rows.stop - rows.start, -1, False)]
 
 
-def pick(classes: slice, x: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
-    local, outside = _within(index.long(), classes)
-    return [x.gather(dim, local.unsqueeze(dim)).squeeze(dim).masked_fill_(outside | (index == ignore_index), 0)]
+def pick(classes: slice, size: int | None, x: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:
+    """`size` is the number of all classes. Without it a label outside them picks 0, and is no error."""
+    index = index.long()
+    (local, outside), ignored = _within(index, classes), index == ignore_index
+    if size is not None:
+        local = _refused(local, index.masked_fill(ignored, 0), size)
+    return [x.gather(dim, local.unsqueeze(dim)).squeeze(dim).masked_fill_(outside | ignored, 0)]
 
 
 def pick_backward(box: Box, grad: Tensor, index: Tensor, dim: int, ignore_index: int) -> list[Tensor]:

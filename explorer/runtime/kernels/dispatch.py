@@ -24,11 +24,15 @@ _IGNORE_STRIDES = frozenset(
 
 
 class Local(NamedTuple):
-    """The parts of a node's tensors that this rank holds. `share` is set where the op's normalized dim is split."""
+    """The parts of a node's tensors that this rank holds. `share` is set where the op's normalized dim is split.
+
+    `real_labels` is false where a replay has made them up, so that one outside the classes is not the user's fault.
+    """
 
     inputs: Sequence[Box]
     outputs: Sequence[Box]
     share: norms.Share | None = None
+    real_labels: bool = True
 
     @classmethod
     def whole(cls, node: Node) -> "Local":
@@ -38,9 +42,9 @@ class Local(NamedTuple):
         return cls(inputs, outputs)
 
 
-def _rows(node: Node, local: Local) -> slice | None:
-    rows = local.inputs[0][0]
-    return None if rows.stop - rows.start == node.inputs[0].shape[0] else rows
+def _pick(node: Node, local: Local) -> Callable[..., Sequence[Tensor]]:
+    dim = node.args["dim"]
+    return partial(contractions.pick, local.inputs[0][dim], node.inputs[0].shape[dim] if local.real_labels else None)
 
 
 KERNELS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
@@ -48,9 +52,9 @@ KERNELS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
     ops.GROUPED_MATMUL: lambda node, local: contractions.grouped_matmul,
     ops.ATTENTION: lambda node, local: banded.attention,
     ops.ATTENTION_BACKWARD: lambda node, local: banded.attention_backward,
-    ops.EMBEDDING: lambda node, local: partial(contractions.embedding, _rows(node, local)),
+    ops.EMBEDDING: lambda node, local: partial(contractions.embedding, local.inputs[0][0], node.inputs[0].shape[0]),
     ops.EMBEDDING_BACKWARD: lambda node, local: partial(contractions.embedding_backward, local.outputs[0][0]),
-    ops.PICK: lambda node, local: partial(contractions.pick, local.inputs[0][node.args["dim"]]),
+    ops.PICK: _pick,
     ops.PICK_BACKWARD: lambda node, local: partial(contractions.pick_backward, local.outputs[0]),
     ops.RMS_NORM: lambda node, local: norms.rms_norm,
     ops.RMS_NORM_BACKWARD: lambda node, local: norms.rms_norm_backward,
@@ -83,6 +87,8 @@ def kernel_for(node: Node, local: Local, device: torch.device) -> Kernel:
         return lambda tensors: [tensors[0].permute(args["dims"])]
     if node.op == "aten.view_as_complex.default":
         return lambda tensors: [_as_complex(tensors[0])]
+    if node.op == "aten.view_as_real.default":  # an input or a gradient may come with its conjugation pending
+        return lambda tensors: [torch.view_as_real(tensors[0].resolve_conj())]
     function: Callable[..., Sequence[Tensor]]
     if node.op in KERNELS:
         function = KERNELS[node.op](node, local)

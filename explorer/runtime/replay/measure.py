@@ -86,7 +86,7 @@ def _run(plan: Plan, job: Job, device: torch.device) -> tuple[_Rank, float | Non
     stepper.watcher = storage = StorageWatcher(stepper) if device.type == "cpu" else None  # a GPU's allocator counts
     stepper.forward_and_backward()  # also the warm-up
     stepper.watcher = None
-    losses = [float(tensor) for node, tensor in stepper.results.items() if plan.graph.nodes[node].op == "loss"]
+    losses = [float(tensor.real) for node, tensor in stepper.results.items() if plan.graph.nodes[node].op == "loss"]
     parts = _parts(stepper) if job.check else []
     stepper.update()
     if device.type == "cuda":

@@ -13,7 +13,7 @@ from explorer.graph.dtypes import torch_dtype
 from explorer.runtime.kernels.dispatch import Local, kernel_for
 from explorer.runtime.kernels.randomness import random_kernel
 from explorer.runtime.launch.watchdog import beat
-from explorer.runtime.replay.values import whole_value
+from explorer.runtime.replay.values import has_real_integers, whole_value
 
 if TYPE_CHECKING:
     from explorer.runtime.checkpoint.weights import Weights
@@ -26,6 +26,7 @@ def unsharded_step(
     """What leaves the graph, by node, when one device runs it in order."""
     state = {node.id: whole_value(graph, node, device, weights) for node in graph.nodes if node.op in ops.SOURCES}
     results: dict[int, Tensor] = {}
+    real_labels = has_real_integers(graph)
     for step in range(micro_steps):
         values: dict[int, Tensor] = {}
         for node in graph.nodes:
@@ -39,7 +40,7 @@ def unsharded_step(
             elif node.op in ops.SOURCES:
                 values[node.outputs[0].id] = state[node.id].to(device, torch_dtype(node.dtype))
             else:
-                local = Local.whole(node)
+                local = Local.whole(node)._replace(real_labels=real_labels)
                 kernel = (
                     random_kernel(node, local, device, partial(int, step), as_one_device=True)
                     if is_random(node)

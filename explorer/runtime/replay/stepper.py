@@ -8,7 +8,7 @@ from explorer.plan.plan import Plan
 from explorer.program.instructions import Update
 from explorer.runtime.executor import Executor
 from explorer.runtime.kernels.optimizers import Optimizer
-from explorer.runtime.replay.values import part_of_value
+from explorer.runtime.replay.values import has_real_integers, part_of_value
 
 if TYPE_CHECKING:
     from explorer.runtime.checkpoint.weights import Weights
@@ -18,7 +18,8 @@ class Stepper(Executor):
     """An executor that holds its own sources and optimizer. `micro_steps` counts those that it has run."""
 
     def __init__(self, plan: Plan, device: torch.device, weights: "Weights | None" = None, **options: Any) -> None:
-        super().__init__(plan, device, **options)
+        real_labels = has_real_integers(plan.graph) and not options.get("fake_peers")
+        super().__init__(plan, device, real_labels=real_labels, supervised=True, **options)
         self.micro_steps = 0
         for node, buffer in self.program.sources.items():
             self.slots[buffer] = part_of_value(self.graph, self.graph.nodes[node], self.box(buffer), device, weights)

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 _BLOCK = 2**21  # elements that are drawn at once, so that no rank has to make the whole of a large tensor
 
 
+def has_real_integers(graph: Graph) -> bool:
+    """Whether its integer inputs are the user's. Seeded labels may fall between the classes and an `ignore_index`."""
+    return all(given.node in graph.tensors for given in graph.inputs.values() if "int" in graph.nodes[given.node].dtype)
+
+
 def whole_value(graph: Graph, node: Node, device: torch.device, weights: "Weights | None" = None) -> Tensor:
     return part_of_value(graph, node, tuple(slice(0, size) for size in node.shape), device, weights)
 

@@ -80,7 +80,7 @@ def complex_view(node: Node) -> Signature:
     return replace(_without_dims(node, -1), linear=())
 
 
-@rule("_conj")
+@rule("_conj _neg_view")
 def conjugate(node: Node) -> Signature:
     return aligned(node, ())
 
