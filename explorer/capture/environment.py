@@ -25,7 +25,7 @@ def tracing(recorder: Recorder, fused: Mapping[str, Callable[..., Any]]) -> Iter
     with _ONE_AT_A_TIME, ExitStack() as stack:
         _keep_fused_ops_whole(stack, recorder, fused)
         _ignore_checkpointing(stack)
-        _autocast_on_cpu(stack)
+        autocast_on_cpu(stack)
         _trust_plain_positions(stack, recorder)
         # Distributions check their arguments by reading their values.
         stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
@@ -75,7 +75,7 @@ def _ignore_checkpointing(stack: ExitStack) -> None:
     stack.enter_context(patch.object(module.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
 
 
-def _autocast_on_cpu(stack: ExitStack) -> None:
+def autocast_on_cpu(stack: ExitStack) -> None:
     """The trace is on fake CPU tensors, which `autocast("cuda")` would leave alone."""
     original = torch.autocast.__init__
 

@@ -12,18 +12,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from explorer.capture.arguments import digest
+from explorer.capture.eager import EagerCall
+from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.graph.modules import Resize
 
 
 class Retrace:
-    """A graph's way to trace its model's forward again.
+    """A graph's way to trace or to run its model again.
 
-    `capture` traces the forward of the model that it is given, on the arguments of the first trace.
+    `capture` traces the model that it is given, on the arguments and with the options of the first trace.
     """
 
-    def __init__(self, model: nn.Module, capture: Callable[[nn.Module], Graph]) -> None:
-        self._model, self._capture = _skeleton(model, {}), capture
+    def __init__(self, graph: Graph, call: EagerCall, capture: Callable[..., Graph]) -> None:
+        self._model, self._call, self._capture = _skeleton(call.model, {}), call, capture
+        self._digest, self.eager_step = _digest(graph), call.step
+
+    def has_changed(self) -> bool:
+        try:
+            with self._call.as_captured(torch.device("cpu")):
+                return _digest(self._capture(self._call.model)) != self._digest
+        except ExplorerError:
+            return True
 
     def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> Graph:
         model = _skeleton(self._model, {})
@@ -40,7 +51,13 @@ class Retrace:
             modules[path].register_forward_hook(lambda _, __, output, path=path: results.__setitem__(path, output))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return self._capture(model)
+            return self._capture(model, training=False)
+
+
+def _digest(graph: Graph) -> int:
+    """Of the ops and the constants. The values of weights, buffers and inputs are not part of it."""
+    constants = [hash(graph.constants[node.id]) for node in graph.nodes if node.op == "constant"]
+    return digest([constants, [(node.op, node.args, [value.id for value in node.inputs]) for node in graph.nodes]])
 
 
 def _skeleton(module: nn.Module, made: dict[int, nn.Module]) -> nn.Module:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from explorer.capture.eager import EagerCall
 from explorer.capture.model_state import check_model
 from explorer.capture.recording import Recording
 from explorer.capture.rerun import Retrace
@@ -56,6 +57,7 @@ def capture(
     recording.record(args, dict(kwargs or {}), loss_fn, training, keep_outputs)
     graph = recording.graph(batch_dims)
     options: dict[str, Any] = {"loss_fn": loss_fn, "compute_dtype": compute_dtype, "batch_dims": batch_dims}
-    capture_forward = partial(capture, args=args, kwargs=kwargs, training=False, keep_outputs=keep_outputs, **options)
-    graph.rerun = Retrace(model, capture_forward)
+    options |= {"training": training, "keep_outputs": keep_outputs}
+    call = EagerCall(model, args, kwargs or {}, loss_fn)
+    graph.rerun = Retrace(graph, call, partial(capture, args=call.args, kwargs=call.kwargs, **options))
     return graph

@@ -44,6 +44,10 @@ def call_torch(op: str, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     operator = torch_op(op)
     if operator is None:
         raise ExplorerError(f"the op {op} is not defined in this process. Import the module that defines it.")
+    if (
+        op.startswith("aten.rand") and "generator" in op
+    ):  # this overload has no default for it, and the runtime does its own seeding
+        kwargs = {"generator": None} | kwargs
     return tensors_of(operator(**kwargs), kwargs)
 
 

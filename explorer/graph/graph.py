@@ -131,10 +131,16 @@ class Call:
 
 
 class Rerun(Protocol):
-    """A way to trace a graph's model again."""
+    """A way to trace or to run a graph's model again."""
 
     def __call__(self, resizes: Sequence[Resize], skipped: Mapping[str, str]) -> "Graph":
         """The forward, traced again with these changes. A skipped module returns what the other one did."""
+
+    def eager_step(self, graph: "Graph", values: Mapping[str, Any], device: Any) -> dict[str, Any]:
+        """The model's own forward and backward. Tensors go by the names of the graph's sources and sinks."""
+
+    def has_changed(self) -> bool:
+        """Whether the call now traces to another graph than it did, as when a global that it reads was set since."""
 
 
 @dataclass(eq=False, repr=False)
@@ -142,7 +148,7 @@ class Graph:
     """One micro-step over all ranks, in the order in which one device runs it.
 
     `constants` has the bytes of the tensors that belong to the code and not to a checkpoint, by node.
-    `modules` is by path, with "" for the root, and `rerun` traces the forward again.
+    `modules` is by path, with "" for the root, and `rerun` traces or runs the model again.
     `tensors` has the real weights, buffers and inputs, where the capture had them.
     `derived` is a cache for what others work out from the graph. The last three are not saved.
 

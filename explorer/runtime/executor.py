@@ -13,7 +13,7 @@ from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.plan.plan import Plan
 from explorer.program.instructions import BLOCKING, Compute, Convert, Free, Instruction, Store, Update, Wait
-from explorer.runtime.collectives.buckets import bucket_stages, finished, run_bucket
+from explorer.runtime.collectives.buckets import bucket_stages, finished, run_bucket, wire_dtype
 from explorer.runtime.collectives.communication import Communication
 from explorer.runtime.collectives.groups import background, peers_present
 from explorer.runtime.collectives.redistribute import Collectives
@@ -203,7 +203,7 @@ class Executor:
         if instruction.coalesced or instruction.staged:
             results = run_bucket(stream, instruction, sources, shapes)
             return {part.target: result for part, result in zip(instruction.parts, results, strict=True)}
-        tensor, theirs = sources[0].to(torch_dtype(instruction.wire_dtype)), sources[0].untyped_storage().data_ptr()
+        tensor, theirs = sources[0].to(wire_dtype(instruction)), sources[0].untyped_storage().data_ptr()
         for step in instruction.steps:
             ours = instruction.overwrites or tensor.untyped_storage().data_ptr() != theirs
             tensor = stream.take(step, tensor, shapes[0], ours=ours)

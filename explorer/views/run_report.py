@@ -91,7 +91,7 @@ def _run_page(run: Run) -> Page:
     if run.loss is not None:
         facts.append(f"The first loss was {run.loss:.6g}.")
     if run.max_error is not None:
-        facts.append(f"The largest relative error against the unsharded step is {run.max_error:.1e}.")
+        facts.append(f"The largest relative error against {run.checked_against} is {run.max_error:.1e}.")
     return page_of(run.title, sections, sentence=" ".join(facts), figures=run.figures, notes=run.notes)
 
 

@@ -15,6 +15,11 @@ from explorer.sharding.layout import Shape, ranks
 Stages = Generator[tuple[Tensor, ...], None, list[Tensor]]
 
 
+def wire_dtype(convert: Convert) -> torch.dtype:
+    """A stored plan may name a real `reduce_dtype` for a complex gradient, which would lose its imaginary part."""
+    return torch_dtype(convert.dtype if torch_dtype(convert.dtype).is_complex else convert.wire_dtype)
+
+
 def run_bucket(stream: Collectives, bucket: Convert, tensors: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
     """The result of each part. Those of a reduction are views of one buffer."""
     return finished(bucket_stages(stream, bucket, tensors, shapes))
@@ -33,7 +38,7 @@ def bucket_stages(stream: Collectives, bucket: Convert, tensors: list[Tensor], s
 
     It yields what it has allocated, which must be held until the collective is done.
     """
-    wire, dtype = torch_dtype(bucket.wire_dtype), torch_dtype(bucket.dtype)
+    wire, dtype = wire_dtype(bucket), torch_dtype(bucket.dtype)
     tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
     flat: Tensor | None = None  # the buffer that `tensors` are views of, if they are
     for steps in zip(*(part.steps for part in bucket.parts), strict=True):

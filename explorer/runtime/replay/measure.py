@@ -131,7 +131,13 @@ def _check(plan: Plan, job: Job, measured: Measured, parts: list[Part], device: 
     graph = plan.graph
     expected = unsharded_step(graph, device, plan.settings.grad_accum, job.weights)
     measured.max_error = max_error(graph, {node: tensor.cpu() for node, tensor in expected.items()}, parts)
-    measured.gradients, measured.buffers, measured.outputs = {}, {}, {}
+    complex_backward = any(n.op == ops.MATMUL and n.phase == "backward" and "complex" in n.dtype for n in graph.nodes)
+    if complex_backward and "conjugate_number" not in (graph.call.rewrites or ()):  # which came with the correction
+        measured.warnings += (
+            "This plan was captured when a complex matmul's backward did not conjugate, so the replay's gradients are "
+            "wrong. Capture the model again. parallelize() traces it anew, and is right.",
+        )
+    measured.reference, measured.gradients, measured.buffers, measured.outputs = "graph", {}, {}, {}
     tables = {"gradient": measured.gradients, "buffer_update": measured.buffers, "output": measured.outputs}
     for node_id, box, part in parts:
         if (node := graph.nodes[node_id]).op in tables:

@@ -1,8 +1,8 @@
 """The unsharded step, and how far a sharded one is from it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,17 +13,24 @@ from explorer.graph.dtypes import torch_dtype
 from explorer.runtime.kernels.dispatch import Local, kernel_for
 from explorer.runtime.kernels.randomness import random_kernel
 from explorer.runtime.launch.watchdog import beat
+from explorer.runtime.replay.draws import torch_kernel
 from explorer.runtime.replay.values import has_real_integers, whole_value
 
 if TYPE_CHECKING:
     from explorer.runtime.checkpoint.weights import Weights
 
+K = TypeVar("K")
+
 
 @torch.no_grad()
 def unsharded_step(
-    graph: Graph, device: torch.device, micro_steps: int = 1, weights: "Weights | None" = None
+    graph: Graph,
+    device: torch.device,
+    micro_steps: int = 1,
+    weights: "Weights | None" = None,
+    as_torch_draws: bool = False,
 ) -> dict[int, Tensor]:
-    """What leaves the graph, by node, when one device runs it in order."""
+    """What leaves the graph, by node, when one device runs it in order. By default it draws as checked ranks do."""
     state = {node.id: whole_value(graph, node, device, weights) for node in graph.nodes if node.op in ops.SOURCES}
     results: dict[int, Tensor] = {}
     real_labels = has_real_integers(graph)
@@ -41,11 +48,12 @@ def unsharded_step(
                 values[node.outputs[0].id] = state[node.id].to(device, torch_dtype(node.dtype))
             else:
                 local = Local.whole(node)._replace(real_labels=real_labels)
-                kernel = (
-                    random_kernel(node, local, device, partial(int, step), as_one_device=True)
-                    if is_random(node)
-                    else kernel_for(node, local, device)
-                )
+                if not is_random(node):
+                    kernel = kernel_for(node, local, device)
+                elif as_torch_draws:
+                    kernel = torch_kernel(node, device)
+                else:
+                    kernel = random_kernel(node, local, device, partial(int, step), as_one_device=True)
                 values.update(zip((value.id for value in node.outputs), kernel(inputs), strict=True))
             for value in node.inputs:
                 if graph.consumers[value.id][-1] is node:
@@ -53,25 +61,27 @@ def unsharded_step(
     return results
 
 
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def scales_of(expected: Mapping[K, Tensor], gradients: Collection[K]) -> dict[K, float]:
+    """Each error is relative to its tensor's largest entry; a gradient's to a thousandth of all gradients' if more."""
+    largest = {key: float(_wide(t).abs().nan_to_num(0, 0, 0).max()) if t.numel() else 0 for key, t in expected.items()}
+    floor = max((largest[key] for key in gradients), default=0) / 1000
+    return largest | {key: max(largest[key], floor) for key in gradients}
+
+
+def relative_error(found: Tensor, wanted: Tensor, scale: float) -> float:
+    beat()
+    if not found.numel():
+        return 0.0
+    error = (_wide(found) - _wide(wanted)).abs().masked_fill(found == wanted, 0).nan_to_num(torch.inf, torch.inf)
+    return float(error.max()) / (scale or 1)
 
 
 def max_error(
     graph: Graph, expected: Mapping[int, Tensor], parts: Iterable[tuple[int, tuple[slice, ...], Tensor]]
 ) -> float:
-    """Each error is relative to its tensor's largest entry; a gradient's to a thousandth of all gradients' if more."""
-    wide = {node: tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for node, tensor in expected.items()}
-    largest = {node: _largest(tensor) for node, tensor in wide.items()}
-    floor = max((size for node, size in largest.items() if graph.nodes[node].op == "gradient"), default=0) / 1000
-    worst = 0.0
-    for node, box, part in parts:
-        beat()
-        if part.numel():
-            wanted = wide[node][box]
-            error = (
-                (part.to(wanted.dtype) - wanted).abs().masked_fill(part == wanted, 0).nan_to_num(torch.inf, torch.inf)
-            )
-            scale = max(largest[node], floor if graph.nodes[node].op == "gradient" else 0)
-            worst = max(worst, float(error.max()) / (scale or 1))
-    return worst
+    scales = scales_of(expected, [node for node in expected if graph.nodes[node].op == "gradient"])
+    return max((relative_error(part, expected[node][box], scales[node]) for node, box, part in parts), default=0.0)

@@ -36,7 +36,8 @@ class Measured:
             storage that is live, without what kernels and gloo allocate inside.
         timeline: Of the first rank, in a further step that was watched.
         loss, gradients, buffers, outputs: Of the first step. The last three are whole tensors by name, with `check`.
-        max_error: With `check`, the largest relative error against the unsharded step.
+        max_error: With `check`, the largest relative error against the reference.
+        reference: With `check`, "model" for the model's own step, or "graph" for only the captured graph, unsharded.
     """
 
     mode: str
@@ -53,6 +54,16 @@ class Measured:
     buffers: dict[str, Tensor] | None = None
     outputs: dict[str, Tensor] | None = None
     max_error: float | None = None
+    reference: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.reference is None and self.max_error is not None:  # a file from before there was a choice
+            self.reference = "graph"
+
+    @property
+    def checked_against(self) -> str:
+        """The reference, in words."""
+        return "the model's own step" if self.reference == "model" else "the unsharded graph, without the model"
 
     @property
     def compute_time(self) -> float:
@@ -173,6 +184,6 @@ class Run(Measured, Reported):
         if self.loss is not None:
             lines.append(f"  {'Loss':<33} {self.loss:.6g}")
         if self.max_error is not None:
-            lines.append(f"  Largest relative error against the unsharded step: {self.max_error:.1e}")
+            lines.append(f"  Largest relative error against {self.checked_against}: {self.max_error:.1e}")
         lines += ["Largest misses:", *(f"  {row}" for row in largest(self.node_rows, 3))]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])

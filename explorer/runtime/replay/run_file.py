@@ -11,7 +11,7 @@ from explorer.plan.files.plan_file import MAX_BYTES, document_of, plan_from, rea
 from explorer.plan.files.version_1 import named, untagged
 from explorer.plan.plan import Plan
 from explorer.runtime.replay.run import Measured, Run
-from explorer.schema import AMOUNT, ANY_FLOAT, FLAG, INTEGER, TEXT, choice, nullable, record, sequence
+from explorer.schema import AMOUNT, ANY_FLOAT, FLAG, INTEGER, TEXT, Field, choice, nullable, record, sequence
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Span, Timeline
 
 _SPAN = record(Span, node=TEXT, kind=choice(*COMPUTE_KINDS, *COMM_KINDS), start=AMOUNT, end=AMOUNT, nbytes=INTEGER)
@@ -28,6 +28,7 @@ MEASURED = record(
     torch_version=TEXT,
     loss=nullable(ANY_FLOAT),
     max_error=nullable(ANY_FLOAT),
+    reference=Field(nullable(choice("model", "graph")), default=None),
 )
 
 

@@ -22,6 +22,7 @@ from explorer.runtime.launch.spawn import on_ranks, private_folder
 from explorer.runtime.launch.torchrun import Rank
 from explorer.runtime.launch.watchdog import TIMEOUT
 from explorer.runtime.replay.measure import Job, measure
+from explorer.runtime.replay.model_check import against_model
 from explorer.runtime.replay.run import Measured, Run
 from explorer.traces.matching import other_gpu
 from explorer.units import format_bytes
@@ -48,7 +49,8 @@ def run_on_gpus(
         device: "cuda" for NCCL, or "cpu" for gloo.
         mode: "all_ranks", or "one_rank" with its peers faked. "auto" is the first on a CPU or with GPUs enough.
         steps: How many steps to time, after one to warm up.
-        check: Compare the first step with the unsharded one, and keep its whole gradients.
+        check: Compare the first step with the model's own, and keep its whole gradients. A plan from a file has no
+            model, and is compared with its unsharded graph.
         checkpoint: Take the weights from safetensors, a hub name or a distributed checkpoint.
         communication: Your own all-gather and reduce-scatter, or the process group's allocator.
         timeout: End the replay when no rank has made progress for this many seconds.
@@ -58,8 +60,8 @@ def run_on_gpus(
         >>> graph = explorer.capture(torch.nn.Linear(64, 32), torch.randn(16, 64), loss_fn=torch.mean)
         >>> plan = explorer.solve(graph, explorer.Cluster("h100", {"dp": 2}), recipe="fsdp")
         >>> run = explorer.run_on_gpus(plan, device="cpu", check=True)
-        >>> run.max_error < 1e-4
-        True
+        >>> run.reference, run.max_error < 1e-4
+        ('model', True)
     """
     timeout = seconds("timeout", timeout)
     device, job = _job(plan, device, mode, steps, check, communication)
@@ -83,6 +85,8 @@ def run_on_gpus(
     # A check on CPU ranks is after the numbers, and no one takes its times for a GPU's.
     for message in (*([] if check and device == "cpu" else other_gpu(plan, measured.device)), *measured.warnings):
         warnings.warn(message, ExplorerWarning, stacklevel=2)
+    if check and graph.rerun:
+        measured = against_model(plan, measured, job.weights, torch.device("cuda:0" if device == "cuda" else "cpu"))
     return Run(**vars(measured), plan=plan)
 
 
