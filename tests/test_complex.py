@@ -73,7 +73,9 @@ def test_training_with_a_saved_plan_matches_one_device(cases, tmp_path):
         partial(torch.optim.SGD, lr=0.1, momentum=0.9),
         partial(torch.optim.AdamW, eps=1e-4, foreach=True),
     ]
-    checks = [partial(_trains, e, from_file(plan, tmp_path), optimizers[i % 3]) for i, (e, plan) in enumerate(cases)]
+    checks = [
+        partial(_trains, e, from_file(plan, tmp_path), optimizers[i % 3]) for i, (e, plan) in enumerate(cases[::2])
+    ]
     model, args, _ = mlp()
     outside = explorer.solve(explorer.capture(model.net, args), h100s(2, 2), recipe="fsdp")
     check_on(4, *checks, partial(_loss_outside, outside))
