@@ -33,7 +33,11 @@ def normalize_pins(pins: Any, cluster: Cluster) -> Pins:
     for glob, placements in pins.items():
         result[glob] = {}
         for axis, placement in placements.items():
-            cluster.axis_index(axis)
+            if axis not in cluster.mesh:
+                raise ExplorerError(
+                    f"the pin {glob!r} can't hold: the mesh {cluster.mesh} has no axis {axis!r}. "
+                    f"Use one of: {nearest(axis, cluster.mesh)}. Or take that axis out of the pin."
+                )
             if not (match := _PLACEMENT.fullmatch(str(placement).replace(" ", "").lower())):
                 raise ExplorerError(
                     f"the pin {glob!r} has the placement {placement!r}. Use 'R', 'P' or 'S(dim)', as in 'S(0)'."

@@ -57,6 +57,7 @@ def graph_data(graph: Graph) -> Data:
     largest = max(weights, key=lambda n: n.outputs[0].numel * len(outline.row_of[n.id].nodes), default=graph.nodes[0])
     return {
         "names": [node.name for node in graph.nodes],
+        "aliases": {each.node: each.aliases for each in graph.parameters.values() if each.aliases},
         "inputs": [[graph.producer[value.id].id for value in node.inputs] for node in graph.nodes],
         "root": branch_data(outline.root),
         "first": largest.id,

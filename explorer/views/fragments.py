@@ -17,6 +17,7 @@ from explorer.views.call import solve_call
 from explorer.views.markup import render
 
 _MOST_PINS_SHOWN = 4
+_MOST_CHANGES_SHOWN = 6
 
 
 def headline_html(plan: Plan, baselines: Sequence[Baseline], recipe: str | None = None) -> Markup:
@@ -56,7 +57,13 @@ def _against(label: str, plan: Plan, other: Baseline, name: str) -> Figure:
 
 
 def changes_html(summary: str, changes: Sequence[Change], title: str = "") -> Markup:
-    return render("changes.html", summary=summary, changes=changes, title=title, saving=saving)
+    """The largest gains and the largest costs are in sight. The rest open on a click."""
+    largest = sorted(changes, key=lambda change: -abs(change.gain))
+    if len(changes) > _MOST_CHANGES_SHOWN:
+        ends = [pick(changes, key=lambda change: change.gain) for pick in (max, min)]
+        largest = list(dict.fromkeys([*ends, *largest]))[: _MOST_CHANGES_SHOWN - 1]
+    shown, rest = ([change for change in changes if (change in largest) == wanted] for wanted in (True, False))
+    return render("changes.html", summary=summary, shown=shown, rest=rest, title=title, saving=saving)
 
 
 def baseline_changes_html(plan: Plan, baselines: Sequence[Baseline], recipe: str | None = None) -> Markup:
@@ -70,9 +77,10 @@ def baseline_changes_html(plan: Plan, baselines: Sequence[Baseline], recipe: str
     return changes_html(summary_of(best, plan, best.changes, plan.typical_error), best.changes, title)
 
 
-def explanation_html(explanation: Explanation, *, pinnable: bool = False) -> Markup:
+def explanation_html(explanation: Explanation, *, asked: Sequence[int] = ()) -> Markup:
+    """In the widget it has buttons that pin, and shows only while one of the `asked` nodes is selected."""
     axes = explanation.plan.cluster.axis_names
-    return render("explanation.html", explanation=explanation, axes=axes, pinnable=pinnable)
+    return render("explanation.html", explanation=explanation, axes=axes, asked=asked)
 
 
 def inputs_html(plan: Plan) -> Markup:

@@ -92,4 +92,4 @@ def _apart(name: str, spans: list[LaneSpan]) -> dict[str, list[LaneSpan]]:
         if free is None:
             lanes.append(free := [])
         free.append(span)
-    return {f"{name} ({index + 1})" if index else name: lane for index, lane in enumerate(lanes)}
+    return {f"{name}, lane {index + 1}" if index else name: lane for index, lane in enumerate(lanes)}

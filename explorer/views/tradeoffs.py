@@ -8,11 +8,15 @@ from explorer.plan.plan import Plan
 from explorer.plan.summary.headline import recipe_name
 from explorer.plan.summary.sentence import sentence
 from explorer.views.data import Data
+from explorer.views.markup import render
 
 
 def tradeoff(plan: Plan, baselines: Iterable[Baseline]) -> Data:
-    recipes = [_figures(each) | {"text": recipe_name(each), "recipe": each.recipe} for each in baselines if each.recipe]
-    return {"current": point(plan), "budget": plan.memory_budget, "recipes": recipes}
+    named = [each for each in baselines if each.recipe]
+    recipes = [_figures(each) | {"text": recipe_name(each), "recipe": each.recipe} for each in named]
+    cells = {(each.recipe, each.recompute): each for each in named}
+    table = str(render("recipes.html", cells=cells, budget=plan.memory_budget))
+    return {"current": point(plan), "budget": plan.memory_budget, "recipes": recipes, "table": table}
 
 
 def point(plan: Plan) -> Data:

@@ -1,12 +1,14 @@
 """The widget's views: the report's scripts, fed through traits."""
 
+import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import anywidget
 import ipywidgets as widgets
 import traitlets
-from IPython.display import HTML, DisplayHandle, display
+from IPython.display import DisplayHandle, display
 
 from explorer.graph import Graph
 from explorer.plan.baseline import Baseline
@@ -21,38 +23,48 @@ from explorer.views.report import SCRIPTS
 class Canvas(anywidget.AnyWidget):
     """Holds what is on screen. `headline` and `status` are widgets of their own, to be put above it."""
 
-    _esm = f'const PACKED_PLOTLY = "{packed_plotly()}";\n{script(*SCRIPTS, "widget")}'
+    _esm = f'const PACKED_PLOTLY = "{packed_plotly()}";\n{script(*SCRIPTS, "kernel", "widget")}'
     skeleton = traitlets.Unicode().tag(sync=True)
     graph = traitlets.Unicode().tag(sync=True)
     detail = traitlets.Unicode().tag(sync=True)
     parts = traitlets.Dict().tag(sync=True)
     curve = traitlets.Dict().tag(sync=True)
     meshes = traitlets.Dict().tag(sync=True)
+    snapshot = traitlets.Dict().tag(sync=True)  # a notebook's output, which the front end also keeps up to date
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(skeleton=str(render("views.html")), graph=packed_json(graph_data(graph)))
+        self._drawing = threading.RLock()
         self.headline, self.status = widgets.HTML(), widgets.HTML()
         self._snapshot = f"explorer-snapshot-{uuid.uuid4().hex}"
         self._snapshots: list[DisplayHandle] = []
         self.style = widgets.HTML(f"<style>{asset('style.css')} .{self._snapshot} {{ display: none; }}</style>")
 
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """One thread at a time, and all that it changes in one message."""
+        with self._drawing, self.hold_sync():
+            yield
+
     def draw_headline(self, plan: Plan, baselines: Sequence[Baseline], recipe: str | None) -> None:
         self.headline.value = str(headline_html(plan, baselines, recipe))
         self.fill(inputs=inputs_html(plan))
+        html = render("snapshot.html", name=self._snapshot, parts=self.parts, headline=self.headline.value)
+        data = {"text/html": styled(html), "text/plain": f"The widget's last plan:\n{plan!r}"}
+        self.snapshot = {"data": data, "metadata": {"explorer": self._snapshot}}
         for handle in self._snapshots:
-            handle.update(self._snapshot_html())
+            handle.update(data, metadata=self.snapshot["metadata"], raw=True)
 
     def fill(self, **parts: str) -> None:
-        self.parts = self.parts | {name: str(html) for name, html in parts.items()}
+        with self.drawing():
+            self.parts = self.parts | {name: str(html) for name, html in parts.items()}
 
-    def say(self, message: str, error: bool = False) -> None:
-        self.status.value = str(render("status.html", message=message, error=error))
+    def say(self, message: str, error: bool = False, notes: Sequence[str] = ()) -> None:
+        """Under the controls, and again beside the buttons that pin."""
+        self.status.value = str(render("status.html", message=message, error=error, notes=notes))
+        self.fill(status=self.status.value)
 
     def display_snapshot(self) -> None:
         """An ordinary output, which is saved with the notebook. It is hidden for as long as the widget is shown."""
-        if handle := display(self._snapshot_html(), display_id=True):
+        if handle := display(self.snapshot["data"], metadata=self.snapshot["metadata"], raw=True, display_id=True):
             self._snapshots.append(handle)
-
-    def _snapshot_html(self) -> HTML:
-        body = self.headline.value + self.parts["changes"] + self.parts["inputs"]
-        return HTML(styled(f'<div class="explorer {self._snapshot}">{body}</div>'))

@@ -1,6 +1,5 @@
 """What the widget works out after it has shown a plan: the recipes, the curve, other meshes and alternatives."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,17 +8,16 @@ from explorer.errors import ExplorerError
 from explorer.hardware import Cluster
 from explorer.plan.baseline import Baseline
 from explorer.plan.plan import Plan
-from explorer.plan.summary.explanation import Explanation
 from explorer.plan.summary.outline import outline_of
 from explorer.solver.arguments import default_budget
 from explorer.solver.baselines import baseline_of, baselines_of, recipe_plans
 from explorer.solver.explain import explaining, placed_by
 from explorer.solver.solve import least_memory, solve, solve_again
-from explorer.solver.sweeps import meshes_of
 from explorer.views.data import Data
 from explorer.views.fragments import baseline_changes_html, explanation_html
 from explorer.views.tradeoffs import mesh_name, point, rejections, tradeoff
 from explorer.widget.canvas import Canvas
+from explorer.widget.settings import Settings
 from explorer.widget.worker import Job, Worker
 
 _CURVE_STEPS = 8
@@ -35,38 +33,38 @@ class Comparisons:
     def __init__(self, canvas: Canvas, solver: Worker, on_error: Callable[[Exception], None]) -> None:
         self.canvas = canvas
         self.plan: Plan
-        self.explanation: Explanation | None = None
+        self.settings: Settings  # those that gave it
         self.compared_recipe: str | None = None
         self.all_meshes = False
         self.watched = False  # with no front end, nobody would see any of it
-        self._lock = threading.RLock()
         self._explainer = Worker(on_error, after=[solver])
         self._comparer = Worker(on_error, after=[solver, self._explainer])
         self._recipes: dict[Hashable, Sequence[Baseline]] = {}  # by cluster and settings: no budget or pin changes them
         self._curves: dict[Hashable, list[Data]] = {}
 
-    def show(self, plan: Plan, detail: str, remark: str) -> None:
+    def show(self, plan: Plan, settings: Settings, detail: str, remark: str) -> None:
         self._explainer.cancel()
-        with self._lock, self.canvas.hold_sync():
-            self.plan, self.explanation, self.canvas.detail = plan, None, detail
+        with self.canvas.drawing():
+            self.plan, self.settings, self.canvas.detail = plan, settings, detail
             self.canvas.fill(explanation=remark, changes="")
             self._draw_baselines(plan, self._recipes.get((plan.cluster, plan.settings), ()))
         self.refresh()
 
     def refresh(self) -> None:
-        self._draw_meshes(self.plan, [], "Solving on each mesh…")
-        if self.watched:
-            self._comparer.submit(self._compare(self.plan))
+        with self.canvas.drawing():
+            self._draw_meshes(self.plan, [], "Solving on each mesh…")
+            if self.watched:
+                self._comparer.submit(self._compare(self.plan, self.settings))
 
     def explain(self, ids: list[int]) -> None:
         self._explainer.submit(self._explain(self.plan, ids))
 
     @contextmanager
     def _drawing(self, plan: Plan) -> Iterator[bool]:
-        with self._lock, self.canvas.hold_sync():
+        with self.canvas.drawing():
             yield plan is self.plan
 
-    def _compare(self, plan: Plan) -> Job:
+    def _compare(self, plan: Plan, settings: Settings) -> Job:
         recipes = []
         for recipe in recipe_plans(plan):
             recipes.append(baseline_of(recipe))
@@ -79,7 +77,7 @@ class Comparisons:
                 self.canvas.fill(changes=changes)
                 self._draw_baselines(plan, baselines)
         if self.all_meshes:
-            yield from self._solve_meshes(plan)
+            yield from self._solve_meshes(plan, settings)
         if (key := problem_of(plan.cluster, plan.options)) not in self._curves:
             curve: list[Data] = []
             for swept in _budget_sweep(plan):
@@ -89,14 +87,15 @@ class Comparisons:
             self._curves[key] = curve
             self._draw_curve(plan, baselines, curve, pending=False)
 
-    def _solve_meshes(self, plan: Plan) -> Job:
+    def _solve_meshes(self, plan: Plan, settings: Settings) -> Job:
         points, rejected = [], []
-        for cluster in meshes_of(plan.cluster):
+        for mesh in settings.meshes:
             yield
+            other = settings.changed("mesh", mesh)
             try:
-                points.append(point(solve(plan.graph, cluster, **plan.options)))
+                points.append(point(solve(plan.graph, other.cluster, **other.arguments)))
             except ExplorerError as error:
-                rejected.append((cluster, str(error)))
+                rejected.append((other.cluster, str(error)))
             self._draw_meshes(plan, points, "Solving on each mesh…")
         self._draw_meshes(plan, points, rejections(rejected))
 
@@ -106,8 +105,7 @@ class Comparisons:
         for explanation in explaining(plan, name, nodes):
             with self._drawing(plan) as current:
                 if current:
-                    self.explanation = explanation
-                    self.canvas.fill(explanation=explanation_html(explanation, pinnable=True))
+                    self.canvas.fill(explanation=explanation_html(explanation, asked=ids))
             yield
 
     def _draw_baselines(self, plan: Plan, baselines: Sequence[Baseline]) -> None:

@@ -59,16 +59,70 @@ const TEMPLATE = {
   },
 };
 
+const NARROW = 560; // pixels
+
 /** Draws or redraws. `events` are bound on the first call only. */
 function plot(div, data, layout, events = {}) {
   const first = !div.on;
-  div.style.height = `${layout.height ?? TEMPLATE.layout.height}px`;
-  const config = { displayModeBar: false, typesetMath: false, showTips: false, doubleClick: "autosize" };
   const width = div.clientWidth || undefined;
-  Plotly.react(div, data, { ...layout, width, template: TEMPLATE }, config);
+  let fitted = { height: TEMPLATE.layout.height, ...layout };
+  if (width < NARROW) {
+    fitted.height += 14 * data.length; // the legend takes more lines
+    if (layout.yaxis?.ticktext && data.every(isPlainBar)) fitted = namesAbove(fitted, data.length);
+  }
+  div.style.height = `${fitted.height}px`;
+  const config = { displayModeBar: false, typesetMath: false, showTips: false, doubleClick: false };
+  Plotly.react(div, data, { ...structuredClone(fitted), width, template: TEMPLATE }, config);
+  div.redraw = () => plot(div, data, layout);
   if (!first) return;
   for (const [name, handler] of Object.entries(events)) div.on(`plotly_${name}`, handler);
+  listenForGestures(div);
   // A notebook changes an output's width with no resize of the window.
-  const fit = () => div.clientWidth && div.clientWidth !== div.layout.width && Plotly.relayout(div, { width: div.clientWidth });
+  const fit = () => {
+    const [now, drawn] = [div.clientWidth, div.layout.width];
+    if (!now || now === drawn) return;
+    if (now < NARROW === drawn < NARROW) Plotly.relayout(div, { width: now });
+    else div.redraw();
+  };
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(div);
+}
+
+const isPlainBar = (trace) => trace.orientation === "h" && !trace.base;
+
+/** The layout of a bar chart with no room at its left: each name goes above its bars. */
+function namesAbove(layout, series) {
+  const { tickvals, ticktext } = layout.yaxis;
+  const thickness = layout.barmode === "group" ? 0.28 * series : 0.4; // of a row
+  const at = { xref: "paper", x: 0, xanchor: "left", yanchor: "bottom", borderpad: 0, showarrow: false };
+  const names = tickvals.map((y, i) => ({ ...at, y: y - thickness / 2, text: ticktext[i], font: { size: 11 } }));
+  return {
+    ...layout,
+    height: layout.height + 14 * names.length,
+    bargap: 1 - thickness,
+    margin: { r: 60, ...layout.margin },
+    yaxis: { ...layout.yaxis, showticklabels: false, autorange: false, range: [names.length - 0.6, -0.75] },
+    annotations: [...(layout.annotations ?? []), ...names],
+  };
+}
+
+/** plotly misses a double-click whose first click redraws, and takes every touch for a zoom, so the page can't scroll. */
+function listenForGestures(div) {
+  const free = (axis) => div.layout[axis] && !div.layout[axis].fixedrange;
+  const listen = (type, handler) => div.addEventListener(type, handler, { capture: true, passive: true });
+  listen("mousedown", (event) => {
+    if (event.detail !== 2 || !event.target.closest(".draglayer") || !free("xaxis")) return;
+    event.stopPropagation();
+    const axes = ["xaxis", "yaxis"].filter(free).map((axis) => [`${axis}.autorange`, true]);
+    Plotly.relayout(div, Object.fromEntries(axes));
+  });
+  // The browser scrolls on a swipe up or down, and makes a click of a tap. A swipe across zooms.
+  let start;
+  listen("touchstart", (event) => event.stopPropagation());
+  listen("pointerdown", ({ clientX }) => (start = clientX));
+  listen("pointerup", ({ pointerType, clientX, target }) => {
+    if (pointerType !== "touch" || Math.abs(clientX - start) < 20 || !target.matches(".nsewdrag") || !free("xaxis")) return;
+    const [{ left, width }, [from, to]] = [target.getBoundingClientRect(), div.layout.xaxis.range];
+    const ends = [start, clientX].map((x) => from + (to - from) * Math.min(Math.max((x - left) / width, 0), 1));
+    Plotly.relayout(div, { "xaxis.range": ends.sort((a, b) => a - b) });
+  });
 }

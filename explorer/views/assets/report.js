@@ -24,4 +24,9 @@ function start(root, { graph, byTf32, tf32, first }) {
   control("plan").oninput = ({ target }) => choose({ index: Number(target.value) });
   control("tf32").onchange = ({ target }) => choose({ tf32: target.checked });
   choose({});
+  // After Back, the browser puts the user's choice in the controls, and sends no event for it.
+  window.addEventListener("pageshow", () => {
+    const [index, tf32] = [Number(control("plan").value ?? state.index), control("tf32").checked ?? state.tf32];
+    if (index !== state.index || tf32 !== state.tf32) choose({ index, tf32 });
+  });
 }

@@ -24,10 +24,11 @@ function timeBars(div, bars, series, onClick) {
   const longest = Math.max(...bars.map((bar) => sum(bar.times))) / scale;
   const layout = {
     height: 90 + 24 * bars.length,
+    margin: { r: 12 + 7 * Math.max(0, ...bars.map((bar) => bar.text.length)) }, // for the longest bar's text
     barmode: "stack",
     hovermode: "closest",
     uirevision: "legend",
-    xaxis: { title: { text: `predicted time in a step (${unit})` }, range: [0, 1.25 * longest], fixedrange: true },
+    xaxis: { title: { text: `predicted time in a step (${unit})` }, range: [0, 1.01 * longest], fixedrange: true },
     yaxis: { tickvals: y, ticktext: bars.map(named), range: [bars.length - 0.5, -0.5], showgrid: false, fixedrange: true },
     annotations: bars.map((bar, index) => ({
       x: sum(bar.times) / scale,

@@ -8,6 +8,10 @@ class Selected {
   }
 
   draw() {
+    keepingFocus(this.views.part("selected"), () => this.fill());
+  }
+
+  fill() {
     const { graph, plan, node, actions, part } = this.views;
     const row = graph.rowOf[node];
     const tensor = this.views.tensor(node);
@@ -20,6 +24,7 @@ class Selected {
         "div",
         {},
         el("div", { className: "explorer-name" }, graph.names[node]),
+        graph.aliases[node] && el("p", { className: "explorer-aliases" }, `Tied to ${graph.aliases[node].join(", ")}`),
         el("p", { className: "explorer-quiet" }, [row.op, row.dtype, row.phase, row.source].filter(Boolean).join(" · ")),
         actions.explain
           ? el("p", { className: "explorer-actions" }, this.buttons(row))
@@ -42,7 +47,11 @@ class Selected {
   }
 
   buttons(row) {
-    const ask = (text, nodes) => el("button", { onclick: () => this.views.actions.explain(nodes) }, text);
+    const explain = (nodes) => {
+      this.views.awaitsAnswer = true;
+      this.views.actions.explain(nodes);
+    };
+    const ask = (text, nodes) => el("button", { onclick: () => explain(nodes) }, text);
     if (row.nodes.length === 1) return ask("Why this placement?", row.nodes);
     return [ask(`Why this placement? (all ${row.nodes.length})`, row.nodes), ask("This one only", [this.views.node])];
   }

@@ -9,7 +9,7 @@ class Tradeoffs {
   }
 
   /** Each point has `peak`, `time` and `text`. `pending` says what is still being solved. */
-  drawCurve({ curve, recipes, current, budget, pending }) {
+  drawCurve({ curve, recipes, current, budget, pending, table }) {
     const { part, actions } = this.views;
     part("curve-section").hidden = false;
     const widest = Math.max(current.peak, ...curve.map((point) => point.peak));
@@ -29,14 +29,16 @@ class Tradeoffs {
       ...style,
     });
     const line = { mode: "lines+markers", line: { shape: "hv", color: COLOURS.compute }, marker: { size: 8 } };
-    const ring = { symbol: "circle-open", size: 17, color: COLOURS.mark, line: { width: 2 } };
+    // Of two markers under the pointer plotly picks the smaller, so the ring has an unseen dot at its centre.
+    const ring = { symbol: "circle-open", size: [17, 6], opacity: [1, 0], color: COLOURS.mark, line: { width: 2 } };
+    const own = { ...current, text: `This plan. ${current.text}`, own: true };
     const names = [...new Set(recipes.map((recipe) => recipe.recipe))];
     const traces = [
       ...[...groupBy(near, (recipe) => recipe.recipe)].map(([name, points]) => {
         const i = names.indexOf(name) % RECIPE_SYMBOLS.length;
         return trace(label(name), points, { marker: { size: 9, symbol: RECIPE_SYMBOLS[i], color: RECIPE_COLOURS[i] } });
       }),
-      trace("this plan", [current], { marker: ring, hoverinfo: "skip", legendrank: 1 }),
+      trace("this plan", [own, own], { marker: ring, legendrank: 1 }),
       trace("best plans", curve, { ...line, legendrank: 2 }),
     ];
     const rightmost = Math.max(widest, ...near.map((recipe) => recipe.peak));
@@ -46,13 +48,14 @@ class Tradeoffs {
       height: 290,
       hovermode: "closest",
       showlegend: true,
-      uirevision: memoryUnit + timeUnit,
+      uirevision: String([memoryUnit, timeUnit, ...[...curve, ...recipes].map((point) => point.time)]), // a zoom goes with its points
       xaxis: { title: { text: `predicted peak memory per GPU (${memoryUnit})` } },
       yaxis: { title: { text: `predicted step time (${timeUnit})` } },
       shapes: budget <= 2 * rightmost ? [limit] : [],
     };
-    const click = ({ points: [{ customdata: point }] }) => (point.recipe ? actions.pickRecipe : actions.pickPlan)?.(point);
+    const click = ({ points: [{ customdata: point }] }) => point.own || (point.recipe ? actions.pickRecipe : actions.pickPlan)?.(point);
     plot(part("curve"), traces, layout, { click });
+    this.views.fill("recipes", table);
     const alone = part("meshes-section").hidden;
     const beyond = recipes.length - near.length;
     part("curve-caption").textContent = [
@@ -78,7 +81,7 @@ class Tradeoffs {
       times: [mesh.time - mesh.exposed, mesh.exposed],
       marked: mesh.name === current,
       hover: `<b>${formatTime(mesh.time)} in ${formatBytes(mesh.peak)}</b><br>${wrapped(mesh.text)}`,
-      text: formatTime(mesh.time),
+      text: `${formatTime(mesh.time)}, ${formatBytes(mesh.peak)}`,
     }));
     const series = [["compute", COLOURS.compute], ["exposed communication", COLOURS.exposed]];
     timeBars(part("meshes"), bars, series, actions.pickMesh);

@@ -16,6 +16,27 @@ class Tree {
       this.draw();
       views.part("tree").scrollTop = 0;
     };
+    views.part("tree").addEventListener("keydown", (event) => this.onKey(event));
+  }
+
+  /** Any key that is not the tree's is left to the browser, or to the notebook. */
+  onKey(event) {
+    const line = event.target;
+    if (!line.matches("tr") || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
+    const action = {
+      Enter: () => line.click(),
+      " ": () => line.click(),
+      ArrowDown: () => line.nextSibling?.focus(),
+      ArrowUp: () => line.previousSibling?.focus(),
+      ArrowRight: () => line.ariaExpanded === "false" && line.click(),
+      ArrowLeft: () => line.ariaExpanded === "true" && line.click(),
+      Home: () => line.parentNode.firstChild.focus(),
+      End: () => [...line.parentNode.querySelectorAll("[tabindex]")].at(-1).focus(),
+    }[event.key];
+    if (!action) return;
+    event.preventDefault();
+    event.stopPropagation();
+    action();
   }
 
   draw(reveal = false) {
@@ -58,11 +79,12 @@ class Tree {
 
   /** A * in the search stands for anything. */
   found(wanted) {
-    const { names, branches } = this.views.graph;
+    const { names, aliases, branches } = this.views.graph;
     const pattern = new RegExp(wanted.replace(/[\\^$.|?+()[\]{}]/g, "\\$&").replace(/\*+/g, ".*"), "i");
+    const named = (node) => [names[node], ...(aliases[node] ?? [])].some((name) => pattern.test(name));
     const matches = branches
       .flatMap((branch) => branch.rows)
-      .map((row) => [row, pattern.test(row.name) ? row.nodes : row.nodes.filter((node) => pattern.test(names[node]))])
+      .map((row) => [row, pattern.test(row.name) ? row.nodes : row.nodes.filter(named)])
       .filter(([, nodes]) => nodes.length);
     const lines = matches
       .slice(0, MOST_FOUND)
@@ -74,11 +96,12 @@ class Tree {
 
   /** Repeats that are placed differently get a line each. */
   variants(row, nodes, text, depth) {
-    const { plan, node } = this.views;
+    const { graph, plan, node } = this.views;
     return [...groupBy(nodes, (each) => plan.tensor[each]).values()].map((alike) => {
       const selected = alike.includes(node);
       const count = alike.length !== row.branch.all || text !== row.label ? repeats(alike.length) : "";
-      const line = this.line([text, quiet(count)], alike, alike, depth, () => this.views.select(selected ? node : alike[0]));
+      const tied = graph.aliases[alike[0]] ? `, tied to ${graph.aliases[alike[0]].join(", ")}` : "";
+      const line = this.line([text, quiet(count + tied)], alike, alike, depth, () => this.views.select(selected ? node : alike[0]));
       return Object.assign(line, { ariaSelected: selected, className: "explorer-node" });
     });
   }
@@ -106,7 +129,7 @@ class Tree {
     first.style.paddingLeft = `${8 + 12 * depth}px`;
     return el(
       "tr",
-      { tabIndex: 0, onclick, onkeydown: (event) => event.key === "Enter" && onclick() },
+      { tabIndex: 0, onclick },
       first,
       plan.axes.map((_, axis) => el("td", {}, distinct((tensor) => tensor.placements[axis]).map(chip))),
       el("td", {}, distinct((tensor) => formatShape(tensor.shape)).join(", ")),

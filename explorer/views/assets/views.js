@@ -20,12 +20,24 @@ class Views {
   select(node) {
     Object.assign(this, { node, picked: true });
     for (const view of this.views) view.draw(true);
+    this.showAnswer();
+  }
+
+  /** The answer to "Why this placement?" shows only under the nodes that it is about. */
+  showAnswer() {
+    const answer = this.part("explanation").querySelector("[data-nodes]");
+    if (answer) answer.hidden = !JSON.parse(answer.dataset.nodes).includes(this.node);
   }
 
   /** Markup that Python has rendered, and so escaped. */
   fill(name, html) {
     const part = this.part(name);
-    if (part.filledWith !== html) part.innerHTML = part.filledWith = html;
+    if (part.filledWith === html) return;
+    keepingFocus(part, () => (part.innerHTML = part.filledWith = html));
+    if (name !== "explanation") return;
+    this.showAnswer();
+    if (this.awaitsAnswer && html) part.scrollIntoView({ block: "nearest" });
+    this.awaitsAnswer = false;
   }
 
   /** A row of buttons, of which one is pressed. */
@@ -83,6 +95,15 @@ function edgesOf(plan) {
     ...plan.conversions[plan.converted.conversion[i]],
   }));
   return { into: groupBy(edges, (edge) => edge.user), outOf: groupBy(edges, (edge) => edge.source) };
+}
+
+/** Redraws what is in `box`. If a button in it had the focus, the same one gets it back, or else the box. */
+function keepingFocus(box, redraw) {
+  const focused = box.contains(document.activeElement) && document.activeElement;
+  redraw();
+  if (!focused) return;
+  box.tabIndex = -1;
+  ([...box.querySelectorAll("button")].find((button) => button.isEqualNode(focused)) ?? box).focus({ preventScroll: true });
 }
 
 const chip = (placement) => el("span", { className: `explorer-${placement[0]}` }, placement);

@@ -12,7 +12,11 @@ async function loadPlotly() {
 
 async function render({ model, el: root }) {
   Plotly = await (window.explorerPlotly ??= loadPlotly());
-  const ask = (action) => (value) => model.send({ action, value });
+  const ping = watchKernel(model, root);
+  const ask = (action) => (value) => {
+    ping();
+    model.send({ action, value });
+  };
   const read = async (name) => JSON.parse(await unpack(model.get(name)));
   root.innerHTML = model.get("skeleton");
   root.classList.add("explorer-live");
@@ -26,6 +30,13 @@ async function render({ model, el: root }) {
     const { action, value } = target.closest("[data-action]")?.dataset ?? {};
     if (action) ask(action)(value);
   });
+  // The controls are other widgets, in the box that holds this one.
+  const onControl = ({ type, target }) => {
+    const asks = type === "change" || target.closest(".jupyter-button");
+    if (asks && !root.contains(target) && target.closest(".explorer-widget")?.contains(root)) ping();
+  };
+  const listening = new AbortController();
+  for (const type of ["change", "click"]) document.addEventListener(type, onControl, { capture: true, signal: listening.signal });
   // Typing in the search box is not a command to the notebook.
   views.part("search").addEventListener("keydown", (event) => event.stopPropagation());
 
@@ -43,7 +54,8 @@ async function render({ model, el: root }) {
     model.on(`change:${name}`, draw);
     draw();
   }
-  ask("shown")(null);
+  model.send({ action: "shown", value: null });
+  return () => listening.abort();
 }
 
-export default { render };
+export default { initialize: ({ model }) => keepSnapshot(model), render };
