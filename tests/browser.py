@@ -1,4 +1,4 @@
-"""Chromium, and a JupyterLab on loopback."""
+"""Chromium, and a Jupyter server on loopback."""
 
 import json
 import os
@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import needs
 
 ROOT = Path(__file__).parents[1]
-PATIENCE = 180_000  # milliseconds, for a busy machine
+PATIENCE = 60_000  # milliseconds, for a busy machine
 BARS = ".barlayer .point path"
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
+
+expect.set_options(timeout=PATIENCE)
 
 
 @contextmanager
@@ -42,6 +45,18 @@ def part(scope, name):
     return scope.locator(f'[data-part="{name}"]')
 
 
+def step_time(scope):
+    return scope.locator(".explorer-value:visible").first
+
+
+def selected(scope):
+    return scope.locator(".explorer-name")
+
+
+def from_plot(scope, name, expression):
+    return part(scope, name).evaluate(f"(plot) => {expression}")
+
+
 def point_at(page, element):
     """plotly lays a transparent layer over its shapes, so the pointer goes to a shape's place."""
     element.evaluate("(shape) => shape.closest('.js-plotly-plot').scrollIntoView({block: 'center'})")
@@ -58,9 +73,27 @@ def click_on(page, element):
     page.mouse.up()
 
 
+def zoom_in(page, scope, name="timeline"):
+    """Drags from the middle of a plot, and returns the new range."""
+    before = from_plot(scope, name, "plot.layout.xaxis.range")
+    x, y = point_at(page, part(scope, name).locator(".nsewdrag").first)
+    page.mouse.down()
+    page.mouse.move(x + 120, y + 50 * (name != "timeline"), steps=4)
+    page.mouse.up()
+    until(page, name, f"plot.layout.xaxis.range[0] > {before[0]}")
+    return from_plot(scope, name, "plot.layout.xaxis.range")
+
+
+def until(page, name, condition):
+    page.wait_for_function(f"((plot) => {condition})(document.querySelector('[data-part={name}]'))")
+
+
 @contextmanager
 def jupyterlab(folder, cells):
-    """The address of a notebook with these cells, which is `view.ipynb` in the folder."""
+    """The address of a notebook with these cells, which is `view.ipynb` in the folder.
+
+    With "notebooks" for "doc/tree" in it, it opens in Notebook 7, on the same kernel.
+    """
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel)
     nbformat.write(notebook, folder / "view.ipynb")
@@ -71,6 +104,7 @@ def jupyterlab(folder, cells):
         "--port=0",
         "--IdentityProvider.token=test",
         "--expose-app-in-browser",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.news_url=",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,12 +12,15 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
+from explorer.plan.baseline import Change
 from explorer.plan.summary import rates
 from explorer.plan.summary.charges import charges
 from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.sentence import sentence
 from explorer.units import format_time
 from explorer.views.call import solve_call
+from explorer.views.fragments import changes_html
+from explorer.views.lanes import lanes_of
 from tests.helpers import Step, h100s, least_memory, mlp, mlp_graph, tight_plan
 from tests.view_models import BATCH, LENGTH, NASTY, nasty_plan, transformer
 
@@ -105,6 +109,20 @@ def test_a_diff_names_other_settings_and_says_when_it_is_too_close_to_call():
     assert sum(change.gain for change in unrelated.changes) == pytest.approx(unrelated.gain)
     with pytest.raises(explorer.ExplorerError, match="another plan"):
         plan.diff("fsdp")
+
+
+@pytest.mark.parametrize("gains", [[9, 8, 7, 6, 5, 4, 3, 2, -1], [1, -2, -3, -4, -5, -6, -7, -8], [3, 2, 1, 0, -1, -9]])
+def test_the_largest_gain_and_the_largest_cost_are_in_sight(gains):
+    changes = [Change("weights", f"module {gain};", "R", "S(0)", gain * 1e-3) for gain in gains]
+    in_sight, _, folded = str(changes_html("", changes)).partition("<details>")
+    assert f"module {gains[0]};" in in_sight and f"module {gains[-1]};" in in_sight and in_sight.count("<tr>") <= 6
+    assert all((in_sight + folded).count(change.where) == 1 for change in changes)
+
+
+def test_a_second_lane_of_an_axis_does_not_read_as_its_size():
+    plan = explorer.solve(transformer(), h100s(2, 2), recipe="fsdp+tp")
+    twice = replace(plan.simulation, events=[*plan.simulation.events] * 2)
+    assert {"over tp", "over tp, lane 2"} <= lanes_of(plan, twice).keys()
 
 
 def test_an_alternative_costs_what_pinning_it_does():

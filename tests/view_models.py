@@ -1,5 +1,6 @@
 """Small graphs at sizes where sharding matters."""
 
+import json
 from functools import cache
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import explorer
+from explorer.traces.predicted import simulated_timeline
 from tests.helpers import Step
 
 NASTY = "</script><b id=injected>&amp;'\"%{x}"
@@ -45,3 +47,34 @@ def nasty_plan():
     graph.name = NASTY
     pins = {f"parts.{NASTY}.weight": {NASTY: "S(0)"}}
     return explorer.solve(graph, explorer.Cluster("h100", {NASTY: 4}), pins=pins)
+
+
+def tied_graph():
+    model = Step(lambda m, ids: m.head(m.embedding(ids)).sum(), embedding=nn.Embedding(64, 8), head=nn.Linear(8, 64))
+    model.head.weight = model.embedding.weight
+    return explorer.capture(model, (torch.zeros(4, 8, dtype=torch.long),))
+
+
+def gpu_run_file(plan, mode, path, slower, peak):
+    """A made-up result of a replay on H100s: the prediction, slowed."""
+    predicted, step = simulated_timeline(plan, plan.simulation), slower * plan.step_time
+    spans = [
+        {"node": s.node, "kind": s.kind, "start": slower * s.start, "end": slower * s.end, "nbytes": s.nbytes}
+        for s in predicted
+    ]
+    run = {
+        "mode": mode,
+        "device": "NVIDIA H100 80GB HBM3",
+        "tf32": plan.tf32,
+        "step_time": step,
+        "step_times": [0.99 * step, step, 1.02 * step] if mode == "all_ranks" else [],
+        "peak_memory": peak,
+        "timeline": {"spans": spans, "duration": slower * predicted.duration},
+        "warnings": [],
+        "torch_version": "2.13.0+cu130",
+        "loss": 8.3 if mode == "all_ranks" else None,
+        "max_error": None,
+    }
+    document = {"format": "explorer-run", "version": 2, "run": run, "plan": json.loads(plan.save(path).read_text())}
+    path.write_text(json.dumps(document))
+    return path

@@ -55,7 +55,7 @@ def _calls(timeline: Timeline, kind: str) -> str:
 
 def _kinds_section(rows: Sequence[Row], measured: Timeline | None, predicted: Timeline) -> Section:
     table = _table(rows, "Kind")
-    table["Kind"] = [f"\u2003{row.name}" if row.name in COMPUTE_KINDS + COMM_KINDS else row.name for row in rows]
+    table["Kind"] = [f"\xa0\xa0\xa0{row.name}" if row.name in COMPUTE_KINDS + COMM_KINDS else row.name for row in rows]
     if measured is not None and (measured.comm_time or predicted.comm_time):
         table["Calls, measured"] = [_calls(measured, row.name) for row in rows]
         table["Calls, predicted"] = [_calls(predicted, row.name) for row in rows]

@@ -59,7 +59,7 @@ const TEMPLATE = {
   },
 };
 
-const NARROW = 560; // pixels
+const NARROW = 480; // pixels
 
 /** Draws or redraws. `events` are bound on the first call only. */
 function plot(div, data, layout, events = {}) {

@@ -48,10 +48,11 @@ function perfettoTrace({ lanes, memory }, graph) {
   const at = (seconds) => Math.round(seconds * 1e9) / 1e3;
   const events = [{ ph: "M", pid: 0, name: "process_name", args: { name: "One GPU, predicted" } }];
   lanes.forEach((lane, index) => {
-    const track = { pid: 0, tid: index + 1 };
+    const track = { pid: 0, tid: 1001 + index };
     events.push({ ph: "M", ...track, name: "thread_name", args: { name: lane.name } });
     for (const { node, kind, what, start, time } of lane.spans) {
-      events.push({ ph: "X", ...track, name: graph.names[node], cat: kind, ts: at(start), dur: at(Math.max(time - 2e-9, 0)), args: { what } });
+      const dur = at(time - 2e-9);
+      if (dur > 0) events.push({ ph: "X", ...track, name: graph.names[node], cat: kind, ts: at(start), dur, args: { what } });
     }
   });
   memory.times.forEach((time, i) => {
