@@ -302,7 +302,6 @@ def test_a_gpu_runs_file_shows_what_was_measured_beside_the_prediction(phone, mo
     assert ("measured collectives" in text) == (mode == "all_ranks") == ("Communication was not measured" not in text)
     assert frame.locator("html").evaluate("(page) => page.scrollWidth <= page.clientWidth")
     assert cut_off(frame, ".annotation-text, .bartext") == []
-    open(f"/tmp/widget-work/run_{mode}.html", "w").write(run.to_html(tmp_path / "r.html").read_text())  # SCRATCH
 
 
 def open_perfetto(page):
@@ -327,7 +326,8 @@ def perfetto_rows(page, query):
         """async (query) => {
             const result = await window.app.trace.engine.query(query), rows = [];
             for (const row = result.iter({}); row.valid(); row.next()) {
-                rows.push(result.columns().map((name) => row.get(name)).map((x) => (typeof x === "bigint" ? Number(x) : x)));
+                const cells = result.columns().map((name) => row.get(name));
+                rows.push(cells.map((cell) => (typeof cell === "bigint" ? Number(cell) : cell)));
             }
             return rows;
         }""",
@@ -360,5 +360,3 @@ def test_a_notebooks_display_exports_a_trace_that_perfetto_reads_whole(browser, 
             assert perfetto_rows(perfetto, query) == [pytest.approx([plan.step_time, plan.exposed_comm_time], rel=1e-3)]
             query = "select name, max(value) v from counter join counter_track t on t.id = track_id group by 1"
             assert dict(perfetto_rows(perfetto, query)) == peaks
-        perfetto.wait_for_timeout(3000)
-        perfetto.screenshot(path="/tmp/widget-work/perfetto.png")  # SCRATCH

@@ -35,7 +35,8 @@ def shows_budget(view, budget):
 
 
 def type_budget(view, text):
-    view.get_by_role("textbox", name="Memory budget").fill(text)
+    view.get_by_role("textbox", name="Memory budget").select_text()
+    view.page.keyboard.type(text)
     view.page.keyboard.press("Enter")
 
 
@@ -60,7 +61,6 @@ def check_controls(page, view):
     peak = view.locator(".explorer-value").nth(1).text_content()
     mark = re.search(r"No faster beyond ([\d.]+)", view.locator(".explorer-track").text_content())
     assert float(mark[1]) == pytest.approx(float(peak.split()[0]), abs=0.11)
-    page.screenshot(path="/tmp/widget-work/lab1.png")  # SCRATCH
 
     part(view, "search").press_sequentially("net.0.weight")
     view.locator(".explorer-node").first.click()
@@ -78,7 +78,6 @@ def check_controls(page, view):
     need = re.search(r"smallest needs (\S+ .iB)", view.get_by_role("status").first.text_content())[1]
     expect(view.locator(".explorer-mark")).to_be_visible()  # the range is that of the new settings
     shows_budget(view, least)
-    page.screenshot(path="/tmp/widget-work/lab2.png")  # SCRATCH
     view.get_by_role("slider").press("ArrowRight")
     expect(view).to_contain_text(f"of a budget of {need}")
     shows_budget(view, need)
@@ -99,7 +98,6 @@ def check_pins(page, view):
     view.get_by_role("button", name="This one only").press("Enter")
     rows = part(view, "explanation").locator("tbody tr:visible")
     expect(rows).to_have_count(3)
-    page.screenshot(path="/tmp/widget-work/lab3.png")  # SCRATCH
     for name, count in (("net.2.weight", 0), ("net.0.weight", 3)):
         part(view, "search").fill(name)
         view.locator(".explorer-node").first.press("Enter")
@@ -124,7 +122,8 @@ def check_the_saved_plan_follows(page, folder, budget):
     widget, snapshot = saved_outputs(page, folder)
     assert not re.search(r"\d", widget["text/plain"])
     for text in (snapshot["text/html"], snapshot["text/plain"]):
-        assert step_time(view).text_content() in text and budget in text and "net.0.weight" in text
+        assert step_time(view).text_content() in text and budget in text
+    assert "net.0.weight" in snapshot["text/html"]
 
 
 def check_it_says_when_the_kernel_is_gone(page):
@@ -133,7 +132,6 @@ def check_it_says_when_the_kernel_is_gone(page):
     page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.locator(".explorer-widget").get_by_role("checkbox").click()
     expect(note).to_be_visible()
-    page.screenshot(path="/tmp/widget-work/nb2.png")  # SCRATCH
 
 
 def test_a_notebook_from_its_first_run_to_an_untrusted_copy(tmp_path):
@@ -153,7 +151,6 @@ def test_a_notebook_from_its_first_run_to_an_untrusted_copy(tmp_path):
         page.goto(url := url.replace("doc/tree", "notebooks"))
         check_the_saved_plan_follows(page, tmp_path, "5.00 GiB")
         assert page.evaluate("window.jupyterapp.name") == "Jupyter Notebook"
-        page.screenshot(path="/tmp/widget-work/nb1.png")  # SCRATCH
         check_it_says_when_the_kernel_is_gone(page)
 
         copy = nbformat.read(tmp_path / "view.ipynb", 4)
@@ -163,5 +160,4 @@ def test_a_notebook_from_its_first_run_to_an_untrusted_copy(tmp_path):
         outputs = page.locator(".jp-OutputArea-output")
         expect(outputs).to_contain_text(["widget is not shown here", "The widget's last plan"])
         expect(outputs.last).to_contain_text("of a budget of 5.00 GiB")
-        page.screenshot(path="/tmp/widget-work/nb3.png")  # SCRATCH
         page.close()

@@ -186,8 +186,8 @@ def test_a_change_outside_the_model_is_told_from_a_fault():
 
 
 def test_a_model_that_refuses_seeded_values_keeps_the_graph_for_its_reference():
-    model = Step(lambda m, x: torch.distributions.Bernoulli(logits=m.fc(x)).log_prob(x).sum(), fc=nn.Linear(4, 4))
+    model = Step(lambda m, x: torch._assert_async((x == x.round()).all()) or m.fc(x).sum(), fc=nn.Linear(4, 4))
     plan = plan_for(model.to("meta"), torch.empty(4, 4, device="meta"))
-    with pytest.warns(explorer.ExplorerWarning, match="graph only.*raised ValueError"):
+    with pytest.warns(explorer.ExplorerWarning, match="graph only.*raised RuntimeError"):
         assert checked(plan).reference == "graph"
     assert model.fc.weight.is_meta

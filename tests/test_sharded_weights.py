@@ -128,6 +128,7 @@ def writes_are_made_or_refused(mesh, recipe):
         "slice": lambda w: nn.init.zeros_(w[-2:]),
         "normal_": lambda w: nn.init.normal_(w.data[3]),
         "narrow": lambda w: torch.narrow(w.detach(), 0, 1, 2).t().fill_(1),
+        "hsplit": lambda w: w.movedim(0, 1).hsplit([2])[0].zero_(),
         "chunk": lambda w: w.grad.chunk(2)[0].zero_(),
         "out": lambda w: torch.mul(w[:2], 2, out=w[:2]),
         "resize": lambda w: setattr(w, "data", torch.ones(9, 8)),

@@ -228,6 +228,7 @@ def errors_reach_every_rank(plan, for_two):
     for message, attempt in calls.items():
         with pytest.raises(ExplorerError, match=message):
             attempt()
+            pytest.fail(f"no error for: {message}")
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     for attempt in (lambda: model.train()(own_x, own_y), lambda: explorer.parallelize(WithLoss(), plan)):
         with pytest.raises(ExplorerError, match="tf32=False, but torch has tf32 turned on"):

@@ -14,24 +14,35 @@ from torch.overrides import TorchFunctionMode
 
 from explorer.capture.arguments import map_tensors, output_tensors
 from explorer.capture.environment import autocast_on_cpu
-from explorer.capture.model_state import lent
+from explorer.capture.model_state import held_elsewhere, lent
 from explorer.capture.provenance import Provenance
 from explorer.graph import Graph
 
+_CONTAINERS = (list, set, dict, OrderedDict)
+
 
 class _Attributes:
-    """Each module's class and attributes as they are now, with what its own lists, dicts and sets hold."""
+    """Each module's class and attributes as they are now, with what its own lists, dicts and sets hold.
 
-    def __init__(self, modules: list[nn.Module], containers: Sequence[Any] = ()) -> None:
+    Args:
+        containers: Further ones whose contents are kept.
+        lasting: Keep a copy of each container that only the model holds, which would else count as held elsewhere.
+    """
+
+    def __init__(self, modules: list[nn.Module], containers: Sequence[Any] = (), *, lasting: bool = False) -> None:
         self.modules, self._kinds = modules, list(map(type, modules))
-        tables = list(map(vars, modules))
-        held = [item for table in tables for item in table.values() if type(item) in (list, set, dict, OrderedDict)]
-        self.containers = list({id(item): item for item in (*tables, *held, *containers)}.values())
+        shared = held_elsewhere(modules[0]) if lasting else ()
+        held = {id(item): item for module in modules for item in vars(module).values() if type(item) in _CONTAINERS}
+        held = {key: item.copy() if lasting and key not in shared else item for key, item in held.items()}
+        self._tables = [{key: held.get(id(item), item) for key, item in vars(module).items()} for module in modules]
+        self.containers = [*held.values(), *containers]
         self._contents = [tuple(item.items() if isinstance(item, dict) else item) for item in self.containers]
 
     def restore(self) -> None:
-        for module, kind in zip(self.modules, self._kinds, strict=True):
+        for module, kind, table in zip(self.modules, self._kinds, self._tables, strict=True):
             object.__setattr__(module, "__class__", kind)
+            vars(module).clear()
+            vars(module).update(table)
         for container, contents in zip(self.containers, self._contents, strict=True):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
@@ -53,7 +64,7 @@ class EagerCall:
     ) -> None:
         self.model, self._loss_fn = model, loss_fn
         self.args, self.kwargs = map_tensors(lambda _, tensor: tensor, "", (tuple(args), dict(kwargs)))
-        self._attributes = _Attributes(list(model.modules()))
+        self._attributes = _Attributes(list(model.modules()), lasting=True)
         self._inputs: dict[str, Tensor] = {}
         map_tensors(self._inputs.setdefault, "", (self.args, self.kwargs))
         self._state = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -95,7 +106,7 @@ class EagerCall:
             stand_ins |= {id(real): given.get(name, leaves[name]) for name, real in originals.items()}
             inputs = iter(given.values())
             args, kwargs = map_tensors(lambda *_: next(inputs), "", (self.args, self.kwargs))
-            with lent(self.model, stand_ins, Provenance()), device, _StandIns(stand_ins, device):
+            with lent(self.model, stand_ins, Provenance()), device, _OnOneDevice(stand_ins, device):
                 results = self._forward(graph, args, kwargs)
                 roots = [name for name, t in results.items() if f"{name}.gradient" in values and t.requires_grad]
                 seeds = [values[f"{name}.gradient"].reshape(results[name].shape) for name in roots]
@@ -144,7 +155,7 @@ def _gradients_kept(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor 
                 received[name], tensor.grad = tensor.grad, before
 
 
-class _StandIns(TorchFunctionMode):
+class _OnOneDevice(TorchFunctionMode):
     """Swaps in the step's tensor for one that was reached through a closure, and keeps everything on one device."""
 
     def __init__(self, by_id: Mapping[int, Tensor], device: torch.device) -> None:

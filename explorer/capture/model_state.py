@@ -1,5 +1,7 @@
 """Lending a model to the trace, and giving it back as it was."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -81,3 +83,16 @@ def lent(model: nn.Module, fakes: dict[int, torch.Tensor], provenance: Provenanc
             stack.enter_context(module.register_forward_hook(lambda *_: provenance.modules.__delitem__(-1)))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield stack
+
+
+def held_elsewhere(model: nn.Module) -> set[int]:
+    """The ids of the modules' lists, dicts and sets that the user's code holds too, such as a table of loss weights.
+
+    What the user writes to one must reach a copy of the model. Any other must not tie the copy to the original.
+    """
+    own, probe = vars(nn.Module()), {"alone": [None]}
+    tables = [probe, *(vars(module) for module in model.modules())]
+    places = [(t, key) for t in tables for key in t if isinstance(t[key], list | dict | set) and key not in own]
+    holders = Counter(id(table[key]) for table, key in places)
+    others = {id(table[key]): sys.getrefcount(table[key]) - holders[id(table[key])] for table, key in places}
+    return {number for number, count in others.items() if count > others[id(probe["alone"])]}

@@ -17,7 +17,7 @@ _LAYERS = _TORCH + os.path.join("nn", "modules")
 _CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
 
 
-class Place(NamedTuple):
+class Origin(NamedTuple):
     """Where one op came from."""
 
     phase: Literal["forward", "backward"]
@@ -55,15 +55,15 @@ class Provenance:
         self.backward = False
         # Autograd numbers its nodes as the forward makes them. These hold the first op recorded under each number.
         self._numbers: list[int] = []
-        self._places: list[Place] = []
+        self._places: list[Origin] = []
 
-    def locate(self, node_id: int) -> Place:
+    def locate(self, node_id: int) -> Origin:
         """The place of the op that is running now."""
         if self.backward:
             running = torch._C._current_autograd_node()
             index = -1 if running is None else bisect.bisect_right(self._numbers, running._sequence_nr()) - 1
             return self._places[index]
-        place = Place("forward", self.modules[-1], user_line(_stack()), None)
+        place = Origin("forward", self.modules[-1], user_line(_stack()), None)
         number = torch._C._autograd._get_sequence_nr() - 1
         if not self._numbers or self._numbers[-1] != number:
             self._numbers.append(number)

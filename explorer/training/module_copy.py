@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import sys
-from collections import Counter
 from collections.abc import Callable, Collection
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -39,19 +37,6 @@ def copy_modules(model: nn.Module, replace: Callable[[Tensor], Tensor], shared: 
         vars(made[id(module)]).update({key: rebound(item) for key, item in vars(module).items()})
         made[id(module)]._compiled_call_impl = None
     return made[id(model)]
-
-
-def held_elsewhere(model: nn.Module) -> set[int]:
-    """The ids of the modules' lists, dicts and sets that the user's code holds too, such as a table of loss weights.
-
-    What the user writes to one must reach a copy of the model. Any other must not tie the copy to the original.
-    """
-    own, probe = vars(nn.Module()), {"alone": [None]}
-    tables = [probe, *(vars(module) for module in model.modules())]
-    places = [(t, key) for t in tables for key in t if isinstance(t[key], list | dict | set) and key not in own]
-    holders = Counter(id(table[key]) for table, key in places)
-    others = {id(table[key]): sys.getrefcount(table[key]) - holders[id(table[key])] for table, key in places}
-    return {number for number, count in others.items() if count > others[id(probe["alone"])]}
 
 
 def _rebuilt(item: Any, rebound: Callable[[Any], Any]) -> Any:

@@ -1,5 +1,6 @@
 """What a user may change in a model between two calls."""
 
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def _summary(item: Any, depth: int) -> Any:
         return hash(item.tobytes())
     if type(item) is Tensor and not item.is_meta and depth == _DEPTH:
         return hash(tensor_values("", item).get())
+    if isinstance(item, MethodType):  # each lookup makes a new one
+        return id(item.__func__)
     if isinstance(item, Tensor | nn.Module):
         return None
     if depth and is_record(item) and not isinstance(item, dict | list):

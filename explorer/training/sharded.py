@@ -72,6 +72,8 @@ class Sharded(DTensor):
         try:
             if isinstance(target, DTensor) and _needs_the_whole(name, tensors):
                 result = _write_whole(TorchCall.of(func, args, kwargs))
+            elif name == "view_as_real":
+                result = _as_real(ours[0])
             else:
                 result = func(*args, **kwargs)
         except (RuntimeError, AssertionError) as error:
@@ -83,7 +85,7 @@ class Sharded(DTensor):
                 tensor.__class__ = Sharded
         for made in _tensors([result]):
             if type(made) is DTensor:
-                _adopt(made, ours[0] if name in _VIEWS and ours else None)
+                _adopt(made, ours[0] if ours and (name in _VIEWS or _is_view_of(made, ours[0])) else None)
         return result
 
     def register_hook(self, hook: Any) -> Any:
@@ -109,6 +111,11 @@ def _tensors(items: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
+def _is_view_of(tensor: Tensor, base: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor._is_view() and (tensor._base is base or tensor._base is base._base)
+
+
 def _adopt(tensor: Any, base: Sharded | None) -> None:
     tensor.__class__ = Sharded
     if base is not None:
@@ -116,6 +123,13 @@ def _adopt(tensor: Any, base: Sharded | None) -> None:
         parts = [each._local_tensor for each in (base, tensor)]
         moved = parts[1].numel() and parts[0].untyped_storage()._cdata != parts[1].untyped_storage()._cdata
         tensor._is_a_copy, tensor._wrap_hook = base._is_a_copy or cuts[1] < cuts[0] or bool(moved), base._wrap_hook
+
+
+def _as_real(tensor: DTensor) -> DTensor:
+    """Optimizers step a complex weight through this view. Of uneven shards DTensor's own would be a copy."""
+    shape, stride = torch.Size((*tensor.shape, 2)), (*(2 * step for step in tensor.stride()), 1)
+    part = torch.view_as_real(tensor.to_local())
+    return DTensor.from_local(part, tensor.device_mesh, tensor.placements, shape=shape, stride=stride)
 
 
 def _needs_the_whole(name: str, tensors: list[Tensor]) -> bool:

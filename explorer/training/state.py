@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from explorer.capture.arguments import digest
+from explorer.capture.model_state import held_elsewhere
 from explorer.errors import ExplorerError, ExplorerWarning
 from explorer.graph import Graph
 from explorer.graph.calls import from_bytes
@@ -18,7 +19,7 @@ from explorer.training import adapters
 from explorer.training.dtensors import as_dtensor
 from explorer.training.extra_state import missing_extra_state, unshare_extra_state
 from explorer.training.initialization import initialize
-from explorer.training.module_copy import copy_modules, held_elsewhere, like, state_of
+from explorer.training.module_copy import copy_modules, like, state_of
 from explorer.training.ranks import Ranks
 from explorer.training.whole_tensors import accept_whole_tensors
 

@@ -72,7 +72,7 @@ class TorchCall:
         for training in (True, False) if wanted else (False,):  # an argmax has no backward
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    recording = Recording(_Traced(replace(self, leaves=[])), None)
+                    recording = Recording(_AsModule(replace(self, leaves=[])), None)
                     recording.record(leaves, {}, None, training, False)
                 return None if recording.writes_to_inputs else recording
             except NoBackwardError:
@@ -82,7 +82,7 @@ class TorchCall:
         return None
 
 
-class _Traced(nn.Module):
+class _AsModule(nn.Module):
     def __init__(self, call: TorchCall) -> None:
         super().__init__()
         self.call = call

@@ -168,7 +168,8 @@ class Explorer(widgets.VBox):
         try:
             least = least_memory(graph, cluster, **arguments)
             yield
-            enough = solve(graph, cluster, **arguments | {"memory_budget": 2**60}).peak_memory
+            unlimited: dict[str, Any] = arguments | {"memory_budget": 2**60}
+            enough = solve(graph, cluster, **unlimited).peak_memory
         except ExplorerError:  # the status line has said why, or the time limit is too short for more than the plan
             least, enough = self._comparisons.plan.peak_memory // 2, None
         self._ranged = problem

@@ -19,7 +19,7 @@ class BudgetSlider(anywidget.AnyWidget):
 
     _esm = script("slider")
     budget = traitlets.Int().tag(sync=True)
-    stops = traitlets.List().tag(sync=True)
+    stops = traitlets.List[int]().tag(sync=True)
     enough = traitlets.Int(None, allow_none=True).tag(sync=True)
 
     def set_range(self, least: int, enough: int | None, most: int) -> None:

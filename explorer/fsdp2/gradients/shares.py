@@ -18,7 +18,7 @@ _EPSILON = 1e-5  # what is added to a count to keep it from being zero
 _BATCH_NORMS = {"BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"}
 
 
-class Share(NamedTuple):
+class Relation(NamedTuple):
     """A rank's tensor, as one device's times `ranks ** -power`.
 
     That holds for the whole of it ("same"), for the rank's `rows`, or for the mean over the ranks ("total"). So a
@@ -67,7 +67,7 @@ class Shares:
 
     def __init__(self, model: ModelStructure, parts: int, other: OtherBatch | None) -> None:
         self.model, self.graph, self.parts, self.other = model, model.graph, parts, other
-        self.of: dict[int, Share] = {}
+        self.of: dict[int, Relation] = {}
         for node in forward_of(self.graph):
             try:
                 results = self._op(node) if node.is_op else [self._source(node)] if node.outputs else []
@@ -75,21 +75,21 @@ class Shares:
                 results = [self._guess(node, value, str(reason)) for value in node.outputs]
             self.of.update(zip((value.id for value in node.outputs), results, strict=True))
 
-    def _guess(self, node: Node, result: Value, reason: str) -> Share:
+    def _guess(self, node: Node, result: Value, reason: str) -> Relation:
         """An op with no rule may well keep the samples apart, and a sum that follows it still needs its factor."""
         reason = next(filter(None, (self.of[value.id].differs for value in node.inputs)), reason)
         dim = batch_dim_of(self.model, result)
         if dim is None or result.shape[dim] % self.parts or not node.inputs:
-            return Share("same", differs=reason)
-        return Share("rows", rows=Rows(dim, result.shape[dim] // self.parts), differs=reason)
+            return Relation("same", differs=reason)
+        return Relation("rows", rows=Rows(dim, result.shape[dim] // self.parts), differs=reason)
 
-    def _source(self, node: Node) -> Share:
+    def _source(self, node: Node) -> Relation:
         dim = self.graph.inputs[node.name].batch_dim if node.op == "input" else None
         if node.op == "constant" and self.other is None and in_loss_fn(self.graph, node):  # its labels
             dim = batch_dim_of(self.model, node.outputs[0])
         if dim is not None and node.shape[dim] % self.parts == 0:
-            return Share("rows", rows=Rows(dim, node.shape[dim] // self.parts))
-        return Share("same", self._number(node, "value"))
+            return Relation("rows", rows=Rows(dim, node.shape[dim] // self.parts))
+        return Relation("same", self._number(node, "value"))
 
     def _number(self, node: Node, *keys: str) -> float:
         """The power of the number under one of these keys. No other number may change with the batch."""
@@ -98,16 +98,19 @@ class Shares:
             raise _resized(node)
         return sum(power or 0 for power in changes.values())
 
-    def _op(self, node: Node) -> list[Share]:
+    def _op(self, node: Node) -> list[Relation]:
         given = [self.of[value.id] for value in node.inputs]
         for dim, position, index_dim in own_indices(self.graph, node):
             if (rows := given[0].rows) and rows.dim == dim:
-                given[0], given[position] = given[0]._replace(rows=None), Share("rows", rows=Rows(index_dim, rows.step))
+                given[0], given[position] = (
+                    given[0]._replace(rows=None),
+                    Relation("rows", rows=Rows(index_dim, rows.step)),
+                )
             elif given[0].kind == "same":
-                given[position] = Share("same")
+                given[position] = Relation("same")
         given = self._with_counts(node, given)
         power, shifted = self._power(node, given)
-        result = Share(
+        result = Relation(
             "total" if any(share.kind == "total" for share in given) else "same",
             power,
             terms=max((share.terms for share in given), default=1),
@@ -120,7 +123,7 @@ class Shares:
             return self._of_rows(node, given, result)
         return [self._without_rows(node, given, result)] * len(node.outputs)
 
-    def _with_counts(self, node: Node, given: list[Share]) -> list[Share]:
+    def _with_counts(self, node: Node, given: list[Relation]) -> list[Relation]:
         """A total stays one only through an op that is linear in it. Otherwise it must be the same on all ranks."""
         if _keeps_totals(node, given):
             return given
@@ -134,7 +137,7 @@ class Shares:
             raise Differs(f"{where(node)} needs a sum or mean over the whole batch, and gets that of a rank's samples")
         return given
 
-    def _power(self, node: Node, given: list[Share]) -> tuple[float, bool]:
+    def _power(self, node: Node, given: list[Relation]) -> tuple[float, bool]:
         """The result's power before any sum over the batch, and whether it is shifted."""
         name, powers = ops.short_name(node.op), [share.power for share in given]
         shifted = any(share.shifted for share in given)
@@ -164,7 +167,7 @@ class Shares:
                 return powers[0], False
         raise _resized(node)
 
-    def _check_shifted_product(self, node: Node, given: list[Share]) -> None:
+    def _check_shifted_product(self, node: Node, given: list[Relation]) -> None:
         """An added constant has no gradient, until it divides something or meets a weight."""
         divides = ops.short_name(node.op) == "div" and given[1].shifted
         others = [value for share, value in zip(given, node.inputs[::-1], strict=True) if share.shifted]
@@ -189,7 +192,7 @@ class Shares:
         shifted |= len(set(terms.values())) > 1 or (isinstance(added, int | float) and abs(added) > _EPSILON)
         return max(leading or terms.values(), default=0), shifted
 
-    def _of_rows(self, node: Node, given: list[Share], result: Share) -> list[Share]:
+    def _of_rows(self, node: Node, given: list[Relation], result: Relation) -> list[Relation]:
         signature = self.model.dims.signatures[node.id]
         located = {index: share.rows for index, share in enumerate(given) if share.rows}
         try:
@@ -219,7 +222,7 @@ class Shares:
                 result = result._replace(doubt=_unsure(maker))
         return [result._replace(kind="total", power=result.power + 1, terms=terms)]
 
-    def _without_rows(self, node: Node, given: list[Share], result: Share) -> Share:
+    def _without_rows(self, node: Node, given: list[Relation], result: Relation) -> Relation:
         """A tensor that is made from no sample may still be as long as the batch, as `ones_like(labels)` is."""
         name, dims = ops.short_name(node.op), self.model.dims
         if name == "sum":
@@ -241,7 +244,7 @@ class Shares:
             raise _resized(node)
         return result._replace(power=result.power + max(power, 0))
 
-    def _by_size(self, node: Node, total: Share) -> Share:
+    def _by_size(self, node: Node, total: Relation) -> Relation:
         """With no second trace, a sum is a mean once it is divided by the number of its samples or of their terms."""
         number, divides = _number_in(self.graph, node), ops.short_name(node.op) == "div"
         samples, last = self.model.dims.batch_size, node.inputs[-1].id
@@ -291,7 +294,7 @@ def _is_product(node: Node) -> bool:
     return name in ("mul", "div") and isinstance(node.args["self"], Operand) and not node.args.get("rounding_mode")
 
 
-def _keeps_totals(node: Node, given: list[Share]) -> bool:
+def _keeps_totals(node: Node, given: list[Relation]) -> bool:
     name, kinds = ops.short_name(node.op), [share.kind for share in given]
     if "total" not in kinds:
         return True

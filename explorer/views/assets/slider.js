@@ -8,13 +8,15 @@ function render({ model, el: root }) {
   const track = el("div", { className: "explorer-track" }, range, mark, caption);
   root.append(el("div", { className: "explorer explorer-live explorer-budget" }, "Memory budget", track, readout));
   let stops;
+  let typing = false; // a solve that ends meanwhile must not replace the text
 
   function draw() {
     const [budget, enough] = [model.get("budget"), model.get("enough")];
     stops = [...new Set([...model.get("stops"), budget])].sort((a, b) => a - b);
     range.max = stops.length - 1;
     range.value = stops.indexOf(budget);
-    range.ariaValueText = readout.value = formatBytes(budget);
+    range.ariaValueText = formatBytes(budget);
+    if (!typing) readout.value = range.ariaValueText;
     mark.hidden = !enough;
     track.style.setProperty("--mark", stops.indexOf(enough) / (stops.length - 1 || 1));
     caption.textContent = enough ? `No faster beyond ${formatBytes(enough)}` : "\u00a0";
@@ -28,10 +30,19 @@ function render({ model, el: root }) {
     model.save_changes();
   };
   // Python reads the text, and the readout shows the budget in force until it has. A bare number keeps the unit.
-  readout.onchange = () => {
+  function submit() {
+    if (!typing) return;
     const typed = readout.value.trim();
+    typing = false;
     draw();
+    readout.dispatchEvent(new Event("change")); // the widget listens for it, to see that the kernel answers
     model.send(/\d$/.test(typed) ? typed + unitOf(BYTE_UNITS, model.get("budget"))[0] : typed);
+  }
+  readout.oninput = () => (typing = true);
+  readout.onblur = submit;
+  readout.onkeydown = (event) => {
+    event.stopPropagation(); // or the notebook takes Enter for itself
+    if (event.key === "Enter") submit();
   };
   range.onkeydown = (event) => {
     if (/^(Arrow|Home|End|Page)/.test(event.key)) event.stopPropagation(); // or the notebook moves to another cell
