@@ -78,6 +78,7 @@ GLOBAL = {
     "mean over a mean": lambda o, y, k: (rowwise(o, y) * k).mean() / k.mean(),
     "normalized mask": lambda o, y, k: (rowwise(o, y) * (k / k.sum())).sum(),
     "count as a number": lambda o, y, k: (rowwise(o, y) * k).sum() / k.sum().item(),
+    "numpy's count": lambda o, y, k: rowwise(o, y).sum() / k.numpy().sum(),
     "arange": lambda o, y, k: -o.log_softmax(-1)[torch.arange(len(y)), y].mean(),
     "range": lambda o, y, k: -o.log_softmax(-1)[range(len(y)), y].mean(),
     "sum over len": lambda o, y, k: F.cross_entropy(o, y, reduction="sum") / len(y),
@@ -86,6 +87,14 @@ GLOBAL = {
     "cat": lambda o, y, k: F.cross_entropy(torch.cat([o, 2 * o]), torch.cat([y, y])),
     "chunk": lambda o, y, k: F.cross_entropy(o.chunk(2)[0], y.chunk(2)[0]),
     "flip": lambda o, y, k: F.cross_entropy(o.flip(0), y.flip(0)),
+}
+# A tag shows that these mix the rows. With a sampler they look like PLAIN's.
+BY_VALUE = {
+    "unique": lambda o, y, k: sum(o[y == label].mean().square() for label in y.unique()),
+    "nonzero": lambda o, y, k: o[(y > 1).nonzero()[:, 0]].square().mean(),
+    "where": lambda o, y, k: o[torch.where(y > 1)].square().mean(),
+    "distances": lambda o, y, k: (o[:, 0] * torch.cdist(k[:, None], k[:, None]).sum(1)).mean(),
+    "bincount": lambda o, y, k: F.cross_entropy(o, y, weight=1 / (1 + torch.bincount(y, minlength=CLASSES))),
 }
 
 
@@ -116,7 +125,7 @@ def losses_are_right_or_flagged(mesh, recipe):
         with pytest.raises((ExplorerError, ExplorerWarning), match="distribute_batch"):
             step(model, reference, how, loss, batch(8, equal_shares))
 
-    ways = {"distribute_batch": PLAIN | TAGGED | GLOBAL, "shard_batch": PLAIN | TAGGED, "sampler": PLAIN}
+    ways = {"distribute_batch": PLAIN | TAGGED | GLOBAL | BY_VALUE, "shard_batch": PLAIN | TAGGED, "sampler": PLAIN}
     cases = {
         f"{name}, by {how}, of {rows}": (how, loss, rows)
         for how, losses in ways.items()
@@ -127,8 +136,8 @@ def losses_are_right_or_flagged(mesh, recipe):
     each_case(cases, right)
     cases = {
         f"{name}, by {how}, equal: {equal}": (how, loss, equal)
-        for how in ("shard_batch", "sampler")
-        for name, loss in GLOBAL.items()
+        for how, losses in {"shard_batch": GLOBAL | BY_VALUE, "sampler": GLOBAL}.items()
+        for name, loss in losses.items()
         for equal in (False, True)
     }
     each_case(cases, flagged)

@@ -1,15 +1,20 @@
 """Python's side of a step under a plan, against the same model on one device."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
 import gc
 import itertools
+import multiprocessing
 import random
+import threading
+import weakref
 from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,11 +67,38 @@ def with_buffer(net, value):
     return net
 
 
+class Reversed(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -Reversed.strength * grad
+
+
 def changed_by_the_loop():
     def set_global(m, i):
         globals()["SCALE"] = i + 2.0
 
+    def held(holder, read=lambda holder: holder.value, target=None):
+        """By a closure, since these can't be copied."""
+        (target := target or holder).value = 1.0
+        return Net(lambda m, h: h * read(holder)), lambda m, i: setattr(target, "value", i + 1.0)
+
+    trainer, variable = Settings(), contextvars.ContextVar("scale", default=1.0)
     return {
+        "weak reference": held(weakref.ref(trainer), lambda ref: ref().value, trainer),
+        "proxy": held(weakref.proxy(trainer := Settings()), target=trainer),
+        "shared memory": held(multiprocessing.Value("d")),
+        "thread's own": held(threading.local()),
+        "context": (Net(lambda m, h: h * variable.get()), lambda m, i: variable.set(i + 1.0)),
+        "bytes": (Net(lambda m, h: h * m.t[0], t=bytearray([1])), lambda m, i: m.t.insert(0, i + 1)),
+        "series": (Net(lambda m, h: h * m.t["a"], t=pd.Series({"a": 1.0})), lambda m, i: m.t.update({"a": i + 2.0})),
+        "set": (Net(lambda m, h: h * len(m.t), t={0}), lambda m, i: m.t.add(i + 1)),
+        "backward": (Net(lambda m, h: Reversed.apply(h)), lambda m, i: setattr(Reversed, "strength", i + 1.0)),
         "numpy number": (Net(lambda m, h: h / m.t, t=np.float64(1)), lambda m, i: setattr(m, "t", np.cos(i + 0.5))),
         "tuple": (Net(lambda m, h: h * m.t[0], t=(1.0,)), lambda m, i: setattr(m, "t", (i + 2.0,))),
         "function": (Net(lambda m, h: m.f(h), f=torch.tanh), lambda m, i: setattr(m, "f", [torch.sin, F.gelu][i % 2])),
@@ -348,7 +380,6 @@ def second_derivatives():
 
 def drawn_effects_match_or_are_refused(seeds):
     """Chains of layers with effects, in changing modes, while the loop changes one of them."""
-    outcomes = []
     for seed in seeds:
         draw = random.Random(seed)
         layers = [*changed_by_the_forward().values(), Net(stashes), Net(sums_its_own_terms, t=[])]
@@ -372,12 +403,10 @@ def drawn_effects_match_or_are_refused(seeds):
                         assert_close(loss_of(model), loss_of(reference))
                 else:
                     assert_same_step(model, reference, loss_of)
-            outcomes.append(True)
-        except ExplorerError:
-            outcomes.append(False)
+        except ExplorerError as error:
+            assert layers[-1].inner is assigns_data, f"seed {seed}: {error}"
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
-    assert sum(outcomes) > len(outcomes) / 2
 
 
 def a_few_drawn_effects():

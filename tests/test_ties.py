@@ -178,7 +178,7 @@ def test_loading_ties_what_from_pretrained_ties(tmp_path):
 
 REAL = {
     "google/flan-t5-small": None,
-    "google-t5/t5-small": None,
+    "google-t5/t5-small": "dropped: decoder.block.0.layer.1.EncDecAttention.relative_attention_bias",
     "distilbert/distilgpt2": None,
     "google-bert/bert-base-uncased": "dropped: bert.pooler.dense.bias, .*cls.seq_relationship.weight",
     "FacebookAI/roberta-base": None,

@@ -90,6 +90,25 @@ def elements(name: str, array: np.ndarray) -> Place:
     return Place(name, array.tobytes, put, array)
 
 
+def raw_bytes(name: str, item: Any) -> Place | None:
+    """The memory of a bytearray, an `array` or a ctypes value. None for what has no writable buffer."""
+
+    def put(data: bytes) -> None:
+        if isinstance(item, bytearray):  # its length may have changed too
+            item[:] = data
+        else:
+            memoryview(item).cast("B")[:] = data
+
+    try:
+        return None if memoryview(item).readonly else Place(name, lambda: bytes(memoryview(item)), put, item)
+    except (TypeError, ValueError, BufferError):
+        return None
+
+
+def read_only(name: str, get: Callable[[], Any]) -> Place:
+    return Place(name, get, lambda _: None)
+
+
 def tensor_values(name: str, tensor: torch.Tensor) -> Place:
     """A trace never writes to a real tensor. A write through `.data` leaves the version as it is, so the values are
     compared too, and those of a large tensor by a sample."""
@@ -101,7 +120,7 @@ def tensor_values(name: str, tensor: torch.Tensor) -> Place:
             version = step > 1 and not tensor.is_inference() and tensor._version
             return tuple(tensor.shape), tensor.dtype, version, to_bytes(flat[::step])
 
-    return Place(name, get, lambda _: None)
+    return read_only(name, get)
 
 
 def generator_state(name: str, generator: Any) -> Place | None:

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_CAPTURE = os.path.dirname(__file__) + os.sep
-_ENTRY = _CAPTURE + "trace.py"
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ENTRY = os.path.join(os.path.dirname(__file__), "trace.py")
 _LAYERS = _TORCH + os.path.join("nn", "modules")
 _CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
 
@@ -33,7 +33,7 @@ def user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
         path = frame.f_code.co_filename
         if path == _ENTRY:
             break
-        if not path.startswith((_TORCH, _CAPTURE, _CONTEXTLIB)):
+        if not path.startswith((_TORCH, _OURS, _CONTEXTLIB)):
             return f"{os.path.basename(path)}:{line}"
         if not layer and path.startswith(_LAYERS):
             layer = f"{os.path.basename(path)}:{line}"
@@ -55,17 +55,17 @@ class Provenance:
         self.backward = False
         # Autograd numbers its nodes as the forward makes them. These hold the first op recorded under each number.
         self._numbers: list[int] = []
-        self._places: list[Origin] = []
+        self._origins: list[Origin] = []
 
     def locate(self, node_id: int) -> Origin:
         """The place of the op that is running now."""
         if self.backward:
             running = torch._C._current_autograd_node()
             index = -1 if running is None else bisect.bisect_right(self._numbers, running._sequence_nr()) - 1
-            return self._places[index]
+            return self._origins[index]
         place = Origin("forward", self.modules[-1], user_line(_stack()), None)
         number = torch._C._autograd._get_sequence_nr() - 1
         if not self._numbers or self._numbers[-1] != number:
             self._numbers.append(number)
-            self._places.append(place._replace(phase="backward", origin=node_id))
+            self._origins.append(place._replace(phase="backward", origin=node_id))
         return place

@@ -5,6 +5,7 @@ run again, and the writes are undone, for a capture, or repeated with each run, 
 """
 
 import dis
+import gc
 import io
 import os
 import random
@@ -12,10 +13,20 @@ import site
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +49,11 @@ _LIBRARIES = (
 )
 _TABLES = frozenset(key for key, item in vars(nn.Module()).items() if isinstance(item, CONTAINERS))
 _TORCHS_OWN = (frozenset(dir(nn.Module)) | _TABLES) - {"forward", "training", "__dict__"}
+_CALLED_FOR_IT = ("forward", "backward", "setup_context")  # as by the `apply` of an autograd function
+# Of the standard library's classes, those that hold a user's values.
+_HOLDERS = frozenset(
+    "SimpleNamespace Namespace UserDict UserList ChainMap Synchronized SynchronizedArray Event _local".split()
+)
 _MODULE_PY = nn.Module.__getattr__.__code__.co_filename
 _IMMUTABLE_TYPE = 1 << 8
 _MEMOIZED: Any = type(lru_cache(len))
@@ -52,13 +68,14 @@ class PythonState:
         reads: The places that were read before they were written, with their values.
         writes: After `watching`, the places that were written, with their last values.
         repeatable: False if the trace used something that can't be read or put back, such as the system's entropy.
-        drew: Whether it drew from a generator of Python's or numpy's.
+        varies: Whether the same model may trace otherwise another time: it drew from a generator of Python's or
+            numpy's, or may call a memoized function.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.reads: list[Seen] = []
         self.writes: list[Seen] = []
-        self.repeatable, self.drew = True, False
+        self.repeatable, self.varies = True, False
         self._generators: list[Seen] = []
         self.objects: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._paths = {id(module): path or "model" for path, module in model.named_modules()}
@@ -93,7 +110,7 @@ class PythonState:
         finally:
             self.reads += [(place, value) for place, value in generators if not same(value, place.get())]
             self.writes = self.changes()
-            self.drew = not self.repeatable or any(not same(value, place.get()) for place, value in self._generators)
+            self.varies |= not self.repeatable or any(not same(value, p.get()) for p, value in self._generators)
             for place, value in self._before:
                 if not same(value, place.get()):
                     place.put(value)
@@ -120,6 +137,10 @@ class PythonState:
 
     def reach(self, name: str, item: Any) -> None:
         """The traced code may now use `item`."""
+        if type(item) in weakref.ProxyTypes:
+            with suppress(ReferenceError):
+                self.reach(name, item.__init__.__self__)  # a bound method has the object itself
+            return
         if isinstance(item, ATOMS) or item is MISSING or id(item) in self.objects:
             return
         self.objects[id(item)] = item
@@ -147,10 +168,19 @@ class PythonState:
         elif isinstance(item, tuple | frozenset):
             for part in item:
                 self.reach(name, part)
+        elif isinstance(item, weakref.ref):
+            self.reach(name, item())
+        elif isinstance(item, MappingProxyType):
+            self.reach(name, tuple(gc.get_referents(item)))
+        elif isinstance(item, ContextVar):
+            self._read(places.read_only(name, partial(item.get, MISSING)))
+        elif memory := places.raw_bytes(name, item):
+            self._read(memory)
         elif _is_used_up(item):
             self.repeatable = False
         elif isinstance(item, _MEMOIZED):  # it would go on returning the traced tensors
             self._patches.callback(_forget_new_results, item, item.cache_info().misses)
+            self.varies = True
             self.reach(name, item.__wrapped__)
         elif callable(item) and not is_record(item):  # a built-in method, such as a list's `append`
             self.reach(name, getattr(item, "__self__", None))
@@ -207,6 +237,9 @@ class PythonState:
             if isinstance(getattr(kind, key, None), MemberDescriptorType):
                 self._read(places.attribute(f"{name}.{key}", item, key))
                 return
+            if isinstance(getattr(kind, key, None), GetSetDescriptorType) and key[:2] != "__":  # of a base in C
+                self._read(places.read_only(f"{name}.{key}", partial(getattr, item, key, MISSING)))
+                return
             self.reads.append((places.entry(f"{name}.{key}", table, key), value))
             self.reach(f"{name}.{key}", value)
             if value is MISSING:
@@ -249,7 +282,7 @@ class PythonState:
             return
         if getattr(home, "__name__", "").partition(".")[0] not in {*sys.stdlib_module_names, "torch"}:
             self._scopes.append(scope)
-            self._read_scope(scope, sorted(self._names))
+            self._read_scope(scope, sorted({*self._names, *_CALLED_FOR_IT}))
 
     def _read_scope(self, scope: Any, names: list[str]) -> None:
         tables = [vars(kind) for kind in getattr(scope, "__mro__", [scope])]
@@ -277,7 +310,7 @@ def is_record(item: Any) -> bool:
     if package == __name__.partition(".")[0]:
         return False
     if package in sys.stdlib_module_names:
-        return kind.__name__ in ("SimpleNamespace", "Namespace", "UserDict", "UserList") or _is_dataclass(kind)
+        return kind.__name__ in _HOLDERS or _is_dataclass(kind)
     has_attributes = hasattr(kind, "__slots__") or any("__dict__" in vars(base) for base in kind.__mro__)
     return has_attributes and not isinstance(item, (*ATOMS, type, torch.Tensor, tuple))
 
@@ -292,7 +325,8 @@ def _is_dataclass(kind: type) -> bool:
 
 
 def _is_used_up(item: Any) -> bool:
-    return hasattr(type(item), "__next__") and not (is_record(item) or isinstance(item, io.IOBase))
+    is_iterator = hasattr(type(item), "__next__") and type(item) not in weakref.ProxyTypes
+    return is_iterator and not (is_record(item) or isinstance(item, io.IOBase))
 
 
 def _differing(table: dict[str, Any], before: dict[str, Any]) -> list[str]:

@@ -1,5 +1,7 @@
 """What a user may change in a model between two calls."""
 
+from collections import deque
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -45,9 +47,11 @@ def _summary(item: Any, depth: int) -> Any:
         return id(item.__func__)
     if isinstance(item, Tensor | nn.Module):
         return None
+    if isinstance(item, partial):
+        item = [item.func, *item.args, *item.keywords.values()]
     if depth and is_record(item) and not isinstance(item, dict | list):
         state: Any = object.__getstate__(item)  # with slots, a pair of dicts
         item = [value for part in (state if isinstance(state, tuple) else [state]) for value in (part or {}).values()]
-    if depth and isinstance(item, list | tuple | dict) and len(item) <= _MOST_ITEMS:
+    if depth and isinstance(item, list | tuple | dict | set | deque) and len(item) <= _MOST_ITEMS:
         return [_summary(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item)]
     return id(item)

@@ -25,6 +25,8 @@ _MOVES = frozenset(
     "__getitem__ cat concat concatenate vstack stack chunk split tensor_split unbind narrow select index_select flip "
     "roll repeat tile".split()
 )
+# These mix rows, and no graph shows it: they read the data to find a shape or a branch.
+_BY_VALUE = frozenset("unique unique_consecutive bincount histc histogram nonzero argwhere corrcoef".split())
 _COLLECTIVES = frozenset({"all_reduce", "broadcast"})
 _followed: dict[Any, list[tuple[Followed, torch.Size]] | None] = {}
 
@@ -163,6 +165,8 @@ def _tags(call: TorchCall, shares: list[Share], results: list[Tensor]) -> Sequen
     if selects_by_mask(call) and all(share.tag.dim == 0 for share in shares) and isinstance(call.leaves[1], Share):
         return [first]
     local = Tag(first.batches, None, mixed_by=call.name)
+    if call.name in _BY_VALUE or (call.name == "where" and len(call.leaves) == 1):
+        return [local] * len(results)
     probed = _probe(call)
     if probed is None:
         return [local if not result.ndim or call.name in _MOVES else None for result in results]
@@ -171,10 +175,10 @@ def _tags(call: TorchCall, shares: list[Share], results: list[Tensor]) -> Sequen
     tags: list[Tag | None] = []
     for result, ((dim, is_mixed), shape) in zip(results, probed, strict=True):
         differing = [d for d in range(len(shape)) if shape[d : d + 1] != result.shape[d : d + 1]]
-        if is_mixed:
+        if is_mixed or len(differing) > 1:  # the second pairs each row with each
             tags.append(local)
-        elif dim is None and len(differing) != 1:
-            tags.append(None if differing else nothing)
+        elif dim is None and not differing:
+            tags.append(nothing)
         else:
             dim = differing[0] if dim is None else dim  # `zeros_like` reads only the shape
             tags.append(Tag(first.batches, dim, shape[dim]) if set(differing) <= {dim} else None)

@@ -116,7 +116,7 @@ class Traces:
         recording.record(*arguments, None, training, _keeps_outputs(planned), planned.call.loss_reads or ())
         graph = recording.graph({name: planned.inputs[name].batch_dim for name in recording.inputs})
         same_arguments = (graph.inputs.keys(), graph.call.arguments) == (planned.inputs.keys(), planned.call.arguments)
-        as_given = not (self._stale or self._written or recording.state.drew)
+        as_given = not (self._stale or self._written or recording.state.varies)
         if same_arguments and as_given and settings_of(model) == self.first_settings:
             if _is_the_captured_call(graph, planned):
                 plan_checks.check_forward(graph, planned)

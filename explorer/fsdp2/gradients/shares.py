@@ -102,10 +102,8 @@ class Shares:
         given = [self.of[value.id] for value in node.inputs]
         for dim, position, index_dim in own_indices(self.graph, node):
             if (rows := given[0].rows) and rows.dim == dim:
-                given[0], given[position] = (
-                    given[0]._replace(rows=None),
-                    Relation("rows", rows=Rows(index_dim, rows.step)),
-                )
+                given[0] = given[0]._replace(rows=None)
+                given[position] = Relation("rows", rows=Rows(index_dim, rows.step))
             elif given[0].kind == "same":
                 given[position] = Relation("same")
         given = self._with_counts(node, given)
