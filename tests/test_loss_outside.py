@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from explorer import ExplorerError, ExplorerWarning
+from tests.helpers import TOLERANCE
 from tests.training import assert_close, assert_same_step, check_on, each_case, sharded
 
 CLASSES = 5
@@ -88,8 +89,13 @@ GLOBAL = {
     "chunk": lambda o, y, k: F.cross_entropy(o.chunk(2)[0], y.chunk(2)[0]),
     "flip": lambda o, y, k: F.cross_entropy(o.flip(0), y.flip(0)),
 }
-# A tag shows that these mix the rows. With a sampler they look like PLAIN's.
+# A tag shows that these mix the rows, or take a count. With a sampler they look like PLAIN's.
 BY_VALUE = {
+    "weights over len": lambda o, y, k: (rowwise(o, y) * (k / len(k))).mean(),
+    "weights over a number": lambda o, y, k: (rowwise(o, y) * (k / k.sum().item()).square()).sum(),
+    "weights over a tensor": lambda o, y, k: (rowwise(o, y) * (k / torch.tensor(len(k)))).sum(),
+    "filled weights": lambda o, y, k: (rowwise(o, y) * torch.where(k > 0, 1 / len(k), 0)).sum(),
+    "weights like the mask": lambda o, y, k: (rowwise(o, y) * torch.full_like(k, 1 / len(k))).sum(),
     "unique": lambda o, y, k: sum(o[y == label].mean().square() for label in y.unique()),
     "nonzero": lambda o, y, k: o[(y > 1).nonzero()[:, 0]].square().mean(),
     "where": lambda o, y, k: o[torch.where(y > 1)].square().mean(),
@@ -106,12 +112,12 @@ def cut(model, how, *tensors):
     return getattr(model, how)(*tensors)[0]
 
 
-def step(model, reference, how, loss, tensors):
+def step(model, reference, how, loss, tensors, tolerance=TOLERANCE):
     def loss_of(each):
         x, *labels = cut(each, how, *tensors)
         return loss(each(x), *labels)
 
-    assert_same_step(model, reference, loss_of)
+    assert_same_step(model, reference, loss_of, tolerance)
 
 
 def losses_are_right_or_flagged(mesh, recipe):
@@ -208,6 +214,10 @@ def inputs_must_agree():
         with pytest.raises(ExplorerError, match=message):
             attempt()
 
+    with pytest.raises(ExplorerWarning, match=r"If div\(\) is given one"):
+        (counted_x, counted_y), _ = model.shard_batch(x, y)
+        model(counted_x / len(counted_x), counted_y, k.sum())
+
     def distributed(m):
         own_x, own_y = cut(m, "distribute_batch", x, y)
         return m(own_x, own_y, cut(m, "distribute_batch", k)[0].sum())
@@ -253,10 +263,11 @@ def drawn_losses_match_or_are_flagged(seeds):
                 operands = each(*operands)
             return last(*operands)
 
-        step(model, reference, "distribute_batch", loss, tensors)
+        tolerance = 10 * TOLERANCE  # centring the output leaves the last bias a gradient of rounding alone
+        step(model, reference, "distribute_batch", loss, tensors, tolerance)
         try:
             with warnings.catch_warnings(action="error", category=ExplorerWarning):
-                step(model, reference, "shard_batch", loss, tensors)
+                step(model, reference, "shard_batch", loss, tensors, tolerance)
             outcomes.append(True)
         except (ExplorerError, ExplorerWarning):
             outcomes.append(False)

@@ -26,7 +26,7 @@ from explorer.training.operations import Operations
 from explorer.training.outputs import Lineage, Output, Part
 from explorer.training.ranks import Ranks
 from explorer.training.settings import structure_of
-from explorer.training.shares import USE_DISTRIBUTE, Batch, Share, Tag, only_local, tagged, untagged
+from explorer.training.shares import USE_DISTRIBUTE, Batch, Share, Tag, only_local, tagged, untagged, warn_of_a_count
 from explorer.training.step import converted
 from explorer.training.torch_calls import stand_in, warn
 from explorer.training.traces import TracedCall, Traces
@@ -147,6 +147,8 @@ class Dispatcher:
                     f"the input {name!r} was computed with {tag.mixed_by.strip('_')}() over this rank's rows, where "
                     f"one device would use the whole batch's. {USE_DISTRIBUTE}"
                 )
+            elif tag.counted_by:
+                warn_of_a_count(tag.counted_by)
         lineages = [tensor.lineage for tensor in given.values() if isinstance(tensor, Output)]
         batches = frozenset().union(*(tag.batches for tag in tags.values()), *(each.batches for each in lineages))
         batched = [tensor for name, tensor in given.items() if self.batches.dims[name] is not None]

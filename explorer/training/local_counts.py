@@ -15,12 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from explorer.training.outputs import Lineage, Output
 from explorer.training.pairing import Paired
-from explorer.training.shares import USE_DISTRIBUTE, Share
+from explorer.training.shares import DIVISIONS, SCALINGS, USE_DISTRIBUTE, Share, warn_of_a_count
 from explorer.training.torch_calls import TorchCall, warn
 
-_DIVISIONS = frozenset("div divide true_divide truediv itruediv idiv rdiv rtruediv".split())
-_SCALINGS = _DIVISIONS | frozenset("mul multiply rmul imul".split())
-_ARITHMETIC = _SCALINGS | frozenset("add radd iadd sub rsub isub pow floordiv floor_divide lerp".split())
+_ARITHMETIC = SCALINGS | frozenset("add radd iadd sub rsub isub pow floordiv floor_divide lerp".split())
 _CUTS = frozenset("chunk split tensor_split narrow unbind select topk".split())
 _RESHAPES = frozenset("view reshape unflatten expand repeat".split())
 _SUMS = frozenset("sum nansum dot einsum matmul rmatmul".split())
@@ -49,23 +47,22 @@ def checked(call: TorchCall, paired: Paired, lineage: Lineage, shares: int) -> L
     numbers = [float(leaf) for leaf in call.leaves if isinstance(leaf, Real) and not isinstance(leaf, bool)]
     plain = {i: leaf for i, leaf in enumerate(call.leaves) if _is_untagged(leaf)}
     if any(batch.counted for batch in lineage.batches) and _takes_a_count(call, name, numbers, plain):
-        warn(
-            "Python has read a length or a value of a tensor from shard_batch(), which is this rank's alone, and an "
-            f"output stands for the whole batch. If {name}() is given one, the result is wrong. {USE_DISTRIBUTE}"
-        )
+        warn_of_a_count(name)
+    elif counted_by := max((leaf.tag.counted_by for leaf in call.leaves if isinstance(leaf, Share)), default=""):
+        warn_of_a_count(counted_by)
     if not (lineage.sampled or paired.untagged_shares):
         return lineage
     counts = lineage.counts
     is_local = any(math.isclose(n * shares, c) or math.isclose(n * c, shares) for n in numbers for c in counts)
     is_global = any(math.isclose(n, c) or math.isclose(n * c, 1) for n in numbers for c in counts)
     by_floats = any(call.leaves[i].is_floating_point() for i in paired.untagged_shares)
-    weighted = lineage.weighted or (name in _SCALINGS | _SUMS and by_floats)
-    weighted |= name in _SCALINGS and bool(paired.dims) and is_local and not is_global
+    weighted = lineage.weighted or (name in SCALINGS | _SUMS and by_floats)
+    weighted |= name in SCALINGS and bool(paired.dims) and is_local and not is_global
     sums = bool(paired.dims) and (name in _SUMS or any(leaf == "sum" for leaf in call.leaves if type(leaf) is str))
     by_a_scalar = any(not tensor.ndim and not tensor.requires_grad for tensor in plain.values())
-    by_a_number = bool(numbers) and not is_global and (name in _DIVISIONS or (name in _SCALINGS and is_local))
-    if (by_a_scalar and (paired.dims or name in _DIVISIONS)) or (
-        lineage.summed and name in _SCALINGS and (by_a_scalar or by_a_number)
+    by_a_number = bool(numbers) and not is_global and (name in DIVISIONS or (name in SCALINGS and is_local))
+    if (by_a_scalar and (paired.dims or name in DIVISIONS)) or (
+        lineage.summed and name in SCALINGS and (by_a_scalar or by_a_number)
     ):
         warn(
             f"{name}() combines an output, which stands for the whole batch, with a number. If that is a count of this "
@@ -76,7 +73,7 @@ def checked(call: TorchCall, paired: Paired, lineage: Lineage, shares: int) -> L
             f"{name}() cuts the rows of the whole batch, which are those of all ranks, one rank after another. If each "
             f"rank's rows were meant, as after cat(), the result is wrong. {USE_DISTRIBUTE}"
         )
-    is_mean = name in _SCALINGS and is_global
+    is_mean = name in SCALINGS and is_global
     return lineage._replace(
         sampled=True, weighted=weighted and not is_mean, summed=(lineage.summed or sums) and not is_mean
     )

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from explorer.capture.arguments import output_tensors
 from explorer.errors import ExplorerError
 from explorer.training.batch_dims import Followed, follow
 from explorer.training.step import comes_from_a_loss
-from explorer.training.torch_calls import TORCH, TorchCall, remember, stand_in
+from explorer.training.torch_calls import TORCH, TorchCall, remember, stand_in, warn
 
 USE_DISTRIBUTE = "Cut the batch with model.distribute_batch(), on which one-device code is right."
+DIVISIONS = frozenset("div divide true_divide truediv itruediv idiv rdiv rtruediv".split())
+SCALINGS = DIVISIONS | frozenset("mul multiply rmul imul".split())
 _COUNTS = frozenset("shape size numel nelement nbytes __len__".split())
 _VALUES = frozenset("item tolist numpy __array__ __bool__ __int__ __float__ __index__".split())
 _ROW_BY_ROW = frozenset("detach data clone contiguous cpu cuda pin_memory float double half bfloat16 long bool".split())
@@ -27,6 +30,7 @@ _MOVES = frozenset(
 )
 # These mix rows, and no graph shows it: they read the data to find a shape or a branch.
 _BY_VALUE = frozenset("unique unique_consecutive bincount histc histogram nonzero argwhere corrcoef".split())
+_COMPARISONS = frozenset("eq ne lt le gt ge isclose".split())
 _COLLECTIVES = frozenset({"all_reduce", "broadcast"})
 _followed: dict[Any, list[tuple[Followed, torch.Size]] | None] = {}
 
@@ -51,12 +55,14 @@ class Tag(NamedTuple):
         dim: The ranks' tensors, joined along it, are the one-device tensor. None if an op has mixed the rows.
         probe: The length of `dim` with which ops are traced. It is the same on every rank.
         mixed_by: That op's name.
+        counted_by: An op on the way here that may have been given a count of this rank's rows.
     """
 
     batches: frozenset[Batch]
     dim: int | None
     probe: int = 0
     mixed_by: str = ""
+    counted_by: str = ""
 
     @property
     def moved(self) -> bool:
@@ -118,6 +124,13 @@ def only_local(tag: Tag, meets: str) -> ExplorerError:
     )
 
 
+def warn_of_a_count(op: str) -> None:
+    warn(
+        "Python has read a length or a value of a tensor from shard_batch(), which is this rank's alone, and an "
+        f"output stands for the whole batch. If {op}() is given one, the result is wrong. {USE_DISTRIBUTE}"
+    )
+
+
 def _check_against_the_loss(call: TorchCall, shares: list[Share]) -> None:
     """The loss that a model returns is a plain tensor, so only autograd knows it."""
     if local := [share for share in shares if share.tag.dim is None]:
@@ -142,17 +155,29 @@ def _tag_results(call: TorchCall, shares: list[Share], result: Any) -> None:
     if not tensors or (not call.in_place and any(result is leaf for leaf in call.leaves)):
         return
     batches = frozenset().union(*(share.tag.batches for share in shares))
+    counted_by = max(share.tag.counted_by for share in shares)
+    if any(batch.counted for batch in batches) and _may_take_a_count(call):
+        counted_by = call.name.strip("_")
     for tensor, tag in zip(tensors, _tags(call, shares, tensors), strict=True):
         if tag is None:
             for batch in batches:
                 batch.untracked = True
             tensor.__class__ = Tensor
         elif tag.dim is not None or tag.mixed_by:
-            share: Any = tagged(tensor, tag._replace(batches=batches))
+            share: Any = tagged(tensor, tag._replace(batches=batches, counted_by=counted_by))
             if not call.in_place and tensor._is_view():
                 share._viewed = shares[0]
-            while call.in_place and tag.dim is None and isinstance(share := share._viewed, Share):
-                share.tag = Tag(batches, None, mixed_by=call.name)
+            while call.in_place and isinstance(share := share._viewed, Share):
+                mixed = Tag(batches, None, mixed_by=call.name)
+                share.tag = (mixed if tag.dim is None else share.tag)._replace(counted_by=counted_by)
+
+
+def _may_take_a_count(call: TorchCall) -> bool:
+    """A count scales weights, as in `mask / len(mask)`, or its inverse is added or filled in."""
+    numbers = [leaf for leaf in call.leaves if isinstance(leaf, Real) and not isinstance(leaf, bool)]
+    if call.name.strip("_") in SCALINGS:
+        return bool(numbers) or any(type(leaf) is Tensor for leaf in call.leaves)
+    return any(0 < abs(float(number)) % 1 < 1 for number in numbers) and call.name.strip("_") not in _COMPARISONS
 
 
 def _tags(call: TorchCall, shares: list[Share], results: list[Tensor]) -> Sequence[Tag | None]:
