@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import explorer
-from explorer import ExplorerError
+from explorer import ExplorerError, ExplorerWarning
 from explorer.graph import Node
 from tests.helpers import Step, h100s
 from tests.training import assert_close, assert_same_step, call, check_on, each_case, programs_of, sharded
@@ -435,10 +435,24 @@ def traces_are_freed():
     assert nodes_after(range(2, 6)) == nodes_after(range(6, 12))
 
 
+class Doubles(Net):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+def a_write_to_an_input_warns_once():
+    reference = Doubles(lambda self, h: h)
+    model = sharded(reference, X.clone())
+    with pytest.warns(ExplorerWarning, match="writes to its input 'x' in place"):
+        assert_same_step(model, reference, lambda each: call(each, X.clone()))
+    assert_same_step(model, reference, lambda each: call(each, X[:2].clone()))
+
+
 @pytest.mark.slow
 def test_effects_on_two_ranks():
     check_on(
         2,
+        a_write_to_an_input_warns_once,
         attributes_follow_one_device,
         what_is_not_read_costs_no_trace,
         a_table_that_the_user_holds_is_shared,

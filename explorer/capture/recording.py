@@ -211,7 +211,7 @@ class Recording:
                     "Return the sum of the losses."
                 )
         read = self.recorder.read
-        self.writes_to_inputs = any(read(self.fakes[name]) is not self.sources[name].outputs[0] for name in self.inputs)
+        self.written_inputs = [n for n in self.inputs if read(self.fakes[n]) is not self.sources[n].outputs[0]]
         for name, homes in self._homes.items():
             self._declare_buffer(name, homes)
 

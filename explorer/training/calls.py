@@ -88,7 +88,7 @@ class Dispatcher:
             "train() and eval(), or autocast": mode_of(model),
         }
         shapes = self._agree(outline, tensors, given, training)
-        lineage = self._lineage(given, named)
+        lineage = self._lineage(given)
         plan_checks.check_tf32(self.plan.tf32)
 
         key = (tuple(sorted(outline.items())), tuple(sorted(shapes.items())), structure_of(model), tuple(state))
@@ -136,7 +136,7 @@ class Dispatcher:
             return self.outputs.part_in(self.batches.layout(name), tensor)
         return untagged(tensor)
 
-    def _lineage(self, given: dict[str, Tensor], named: dict[str, Any]) -> Lineage:
+    def _lineage(self, given: dict[str, Tensor]) -> Lineage:
         """What the outputs owe to the way in which the inputs were cut."""
         tags = {name: tensor.tag for name, tensor in given.items() if isinstance(tensor, Share)}
         for name, tag in tags.items():

@@ -74,7 +74,7 @@ class TorchCall:
                 with warnings.catch_warnings(action="ignore"):
                     recording = Recording(_AsModule(replace(self, leaves=[])), None)
                     recording.record(leaves, {}, None, training, False)
-                return None if recording.writes_to_inputs else recording
+                return None if recording.written_inputs else recording
             except NoBackwardError:
                 continue
             except ExplorerError:

@@ -67,6 +67,7 @@ class Traces:
         self._stale: str | None = None  # why the last search failed, if the key was there
         self._own_seconds, self._warned = 0.0, False
         self._written: set[str] = set()
+        self._written_inputs: set[str] = set()
 
     def find(self, key: Any, functions: tuple[Any, ...]) -> TracedCall | None:
         self._stale = None
@@ -105,6 +106,12 @@ class Traces:
         remember(self.calls, id(call), (hash(key), key, call), _PROGRAMS_KEPT)
         self._count(arguments, time.perf_counter() - start)
         self._written = {place.name for place, _ in effects.writes}
+        for name in sorted(set(recording.written_inputs) - self._written_inputs):
+            self._written_inputs.add(name)
+            warn(
+                f"the forward writes to its input {name!r} in place, and a plan leaves your tensor as it was. That "
+                "matters only if you read it after the call. Clone it in the forward, and return it if you need it."
+            )
         return call
 
     def _trace(self, model: nn.Module, arguments: Arguments, training: bool) -> tuple[LiveRecording, Graph]:
