@@ -5,7 +5,7 @@ import json
 import pytest
 
 import explorer
-from tests.fuzzing import at, fuzz
+from tests.fuzzing import at, crashes_of, fuzz, plan_uses
 from tests.test_stored_files import DATA, read
 from tests.test_traces import ALL_REDUCE, GEMM, event, kernel, step
 
@@ -42,6 +42,15 @@ def test_damaged_files_are_refused_or_usable(stem, rounds, tmp_path):
 @pytest.mark.parametrize("stem", ["trace", *(path.stem for path in sorted(DATA.glob("*-v[0-9]*.json")))])
 def test_many_damaged_files_are_refused_or_usable(stem, tmp_path):
     assert_no_crash(stem, tmp_path, 500, seed=1, replay_every=25)
+
+
+@pytest.mark.slow
+def test_a_plan_that_lacks_an_enclosing_module_is_usable(tmp_path):
+    document = read(DATA / "plan-v1-experts.json")
+    del document["plan"]["graph"]["modules"]["model.layers"]
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    plan = explorer.load(tmp_path / "plan.json")
+    assert crashes_of(plan_uses(plan, plan, tmp_path)) == []
 
 
 def node_of(plan, op):

@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -76,7 +77,9 @@ def follows_one_device(plan, steps):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert all(isinstance(p, DTensor) for p in model.parameters())
     assert_same_state(model, reference)
-    assert_close(train(model, steps), train(reference, steps), 3e-4)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "accumulating gradients")  # some of these plans have no room to spare
+        assert_close(train(model, steps), train(reference, steps), 3e-4)
     (step,) = programs_of(model)
     assert step.plan.program is plan.program  # what was predicted is what runs
 

@@ -52,8 +52,8 @@ class ModuleTree:
         self._globs_of = cache(lambda path: (folded(path, 1), folded(path)))
 
     def call(self, path: str) -> ModuleCall | None:
-        """The module's call, if it has exactly one."""
-        calls = self.modules[path].calls
+        """The module's call, if it has exactly one. A name with a dot in it makes paths that are no module's."""
+        calls = self.modules[path].calls if path in self.modules else ()
         return calls[0] if len(calls) == 1 else None
 
     def span(self, call: ModuleCall) -> range:
