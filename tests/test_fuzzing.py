@@ -76,6 +76,8 @@ def drop_axes(plan):
         (set_argument("aten.permute.default", "dims", [None, 0]), "that aten.permute.default does not take"),
         (set_argument("aten.permute.default", "dims", [10**400]), "which is no argument"),
         (set_argument("explorer.matmul", "equation", "x"), "that explorer.matmul does not take"),
+        (set_argument("aten.ne.Scalar", "other", ""), "that aten.ne.Scalar does not take"),
+        (lambda plan: node_of(plan, "aten.div.Tensor")["args"][0].__setitem__(0, "x"), "div.Tensor does not take"),
         (set_argument("gradient", "target", 10**6), "has no target"),
         (put("cluster", "gpu", "kernels", "sustained", value=0), "sustained is 0"),
         (put("cluster", "gpu", "timings", 0, "points", value=[]), "a measurement is malformed"),

@@ -1,10 +1,11 @@
 """Checks that a plan read from a file hangs together, so that damage shows on loading and not in a replay."""
 
 from itertools import pairwise
+from numbers import Number
 from typing import Any
 
 from explorer.errors import one_of
-from explorer.graph import Graph, Operand, Value, ops
+from explorer.graph import Graph, Node, Operand, Value, ops
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
 from explorer.hardware import GPU
@@ -89,10 +90,19 @@ def _check_ops(graph: Graph) -> None:
     alike = {(node.form(), repr(node.args)): node for node in graph.nodes if node.is_op and ops.is_built_in(node.op)}
     for node in alike.values():
         try:
+            _check_operands(node)
             signature_of(node), is_random(node)
             work_of(node, [value.shape for value in node.inputs], [value.shape for value in node.outputs])
         except Exception as error:
             raise ValueError(f"node {node.id} has arguments or tensors that {node.op} does not take") from error
+
+
+def _check_operands(node: Node) -> None:
+    operator = ops.torch_op(node.op)
+    for argument in operator._schema.arguments if operator else ():
+        if str(argument.type) in ("number", "Tensor"):
+            given = node.args.get(argument.name) if argument.has_default_value() else node.args[argument.name]
+            _require(isinstance(given, Operand | Number | None), "an operand is no tensor or number")
 
 
 def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
