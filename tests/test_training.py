@@ -77,9 +77,7 @@ def follows_one_device(plan, steps):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert all(isinstance(p, DTensor) for p in model.parameters())
     assert_same_state(model, reference)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "accumulating gradients")  # some of these plans have no room to spare
-        assert_close(train(model, steps), train(reference, steps), 3e-4)
+    assert_close(train(model, steps), train(reference, steps), 3e-4)
     (step,) = programs_of(model)
     assert step.plan.program is plan.program  # what was predicted is what runs
 
@@ -103,6 +101,11 @@ def other_shapes_and_modes(plan, shapes):
     assert places == [p.to_local().data_ptr() for p in model.parameters()]
 
 
+def allow_going_over_the_budget():
+    """A tight plan has no room to accumulate gradients, or to return logits."""
+    warnings.filterwarnings("ignore", ".*over the plan's budget")
+
+
 @pytest.mark.sweep
 def test_any_plan_trains_at_any_shape():
     graph = explorer.capture(tied_and_frozen(), (), tokens(0, padded=True) | {"use_cache": False})
@@ -110,7 +113,7 @@ def test_any_plan_trains_at_any_shape():
     plans += [tight_plan(graph, CLUSTER), *(random_plan(graph, CLUSTER, random.Random(seed)) for seed in range(3))]
     shapes = [(7, 10), (8, 9), (3, 3), (1, 2)]
     checks = [(partial(follows_one_device, plan, 2), partial(other_shapes_and_modes, plan, shapes)) for plan in plans]
-    check_on(4, *itertools.chain(*checks))
+    check_on(4, allow_going_over_the_budget, *itertools.chain(*checks))
 
 
 def classifier(dropout=0.0, activation=nn.ReLU, width=12):
