@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nbformat
@@ -119,6 +119,9 @@ def jupyterlab(folder, cells):
             yield f"{json.loads(found[0].read_text())['url']}doc/tree/view.ipynb?token=test"
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(20)
+            server.kill()  # an idle worker thread sometimes keeps it from exiting
 
 
 def run_all(page, url):

@@ -46,6 +46,7 @@ def test_an_interrupt_stops_highs_and_the_next_solve_works(monkeypatch):
         return result
 
     graph = mlp_graph(512, *[512] * 4)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(highspy.Highs, "run", interrupted)
         explorer.solve(graph, h100s(2, 2, 2), exhaustive=True)

@@ -99,7 +99,9 @@ def _check_ops(graph: Graph) -> None:
 
 def _check_operands(node: Node) -> None:
     operator = ops.torch_op(node.op)
-    for argument in operator._schema.arguments if operator else ():
+    if operator is None or operator._schema.is_mutable:  # a replay refuses those by name
+        return
+    for argument in operator._schema.arguments:
         if str(argument.type) in ("number", "Tensor"):
             given = node.args.get(argument.name) if argument.has_default_value() else node.args[argument.name]
             _require(isinstance(given, Operand | Number | None), "an operand is no tensor or number")
