@@ -12,6 +12,7 @@ import torch
 SOURCES = frozenset({"parameter", "buffer", "constant", "input", "output_gradient"})
 RESULTS = frozenset({"loss", "output", "buffer_update"})  # of the forward
 SINKS = RESULTS | {"gradient"}
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})  # by short name
 # Ops that this process has captured or registered, which a plan file may therefore call.
 TRUSTED: set[str] = set()
 

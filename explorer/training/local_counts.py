@@ -7,7 +7,6 @@ program could have made such a count, and uses a number as it would use one.
 import itertools
 import math
 import operator
-from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,7 +43,7 @@ def merged(call: TorchCall) -> Lineage:
 def checked(call: TorchCall, paired: Paired, lineage: Lineage, shares: int) -> Lineage:
     """Warn if the call is suspect, and give its results' lineage, but for their dims. The batch is cut in `shares`."""
     name = call.name.strip("_")
-    numbers = [float(leaf) for leaf in call.leaves if isinstance(leaf, Real) and not isinstance(leaf, bool)]
+    numbers = call.numbers()
     plain = {i: leaf for i, leaf in enumerate(call.leaves) if _is_untagged(leaf)}
     if any(batch.counted for batch in lineage.batches) and _takes_a_count(call, name, numbers, plain):
         warn_of_a_count(name)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from explorer.capture.arguments import output_tensors
 from explorer.errors import ExplorerError
+from explorer.graph import ops
 from explorer.training.batch_dims import Followed, follow
 from explorer.training.step import comes_from_a_loss
 from explorer.training.torch_calls import TORCH, TorchCall, remember, stand_in, warn
@@ -30,7 +30,7 @@ _MOVES = frozenset(
 )
 # These mix rows, and no graph shows it: they read the data to find a shape or a branch.
 _BY_VALUE = frozenset("unique unique_consecutive bincount histc histogram nonzero argwhere corrcoef".split())
-_COMPARISONS = frozenset("eq ne lt le gt ge isclose".split())
+_COMPARISONS = ops.COMPARISONS | {"isclose"}
 _COLLECTIVES = frozenset({"all_reduce", "broadcast"})
 _followed: dict[Any, list[tuple[Followed, torch.Size]] | None] = {}
 
@@ -174,10 +174,10 @@ def _tag_results(call: TorchCall, shares: list[Share], result: Any) -> None:
 
 def _may_take_a_count(call: TorchCall) -> bool:
     """A count scales weights, as in `mask / len(mask)`, or its inverse is added or filled in."""
-    numbers = [leaf for leaf in call.leaves if isinstance(leaf, Real) and not isinstance(leaf, bool)]
-    if call.name.strip("_") in SCALINGS:
+    name, numbers = call.name.strip("_"), call.numbers()
+    if name in SCALINGS:
         return bool(numbers) or any(type(leaf) is Tensor for leaf in call.leaves)
-    return any(0 < abs(float(number)) % 1 < 1 for number in numbers) and call.name.strip("_") not in _COMPARISONS
+    return any(0 < abs(number) % 1 < 1 for number in numbers) and name not in _COMPARISONS
 
 
 def _tags(call: TorchCall, shares: list[Share], results: list[Tensor]) -> Sequence[Tag | None]:

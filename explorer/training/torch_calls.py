@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +56,10 @@ class TorchCall:
         args, kwargs = tree_unflatten(list(leaves), self.structure)
         result = self.function(*args, **kwargs)
         return leaves[0] if self.on_a_copy else result
+
+    def numbers(self) -> list[float]:
+        """The Python numbers among the arguments."""
+        return [float(leaf) for leaf in self.leaves if isinstance(leaf, Real) and not isinstance(leaf, bool)]
 
     def functional(self) -> "TorchCall":
         return replace(self, in_place=False, on_a_copy=self.in_place)

@@ -9,7 +9,6 @@ from explorer.graph.calls import bind, call_torch, from_bytes
 from explorer.graph.dtypes import torch_dtype
 
 _CARRIERS = {"to_copy", "clone", "constant_pad_nd", "bitwise_not", "logical_not", "clamp"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Count(NamedTuple):
@@ -36,7 +35,7 @@ def count_of(graph: Graph, value: Value) -> Count | None:
     others = [step for step in steps if not step.is_view and ops.short_name(step.op) not in _CARRIERS | {"sum"}]
     if node.op not in ("input", "constant") or not steps or steps[-1].outputs[0].numel != 1 or len(others) > 1:
         return None
-    if others and ops.short_name(others[0].op) not in _COMPARISONS:
+    if others and ops.short_name(others[0].op) not in ops.COMPARISONS:
         return None
     return Count(node, tuple(steps), others[0] if others else None)
 

@@ -13,7 +13,6 @@ from explorer.graph.dtypes import torch_dtype
 _ADDITIVE = {"add", "sub", "rsub", "neg", "sum", "cat", "clone", "to_copy", "repeat", "constant_pad_nd", "nan_to_num"}
 _SELECTING = {"where", "masked_fill", "index", "index_select", "gather", "select_scatter", "slice_scatter"}
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "abs": 1, "relu": 1}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _EPSILON = 1e-5  # what is added to a count to keep it from being zero
 _BATCH_NORMS = {"BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"}
 
@@ -159,7 +158,7 @@ class Shares:
             if exponent := _EXPONENTS.get(name, node.args.get("exponent") if name == "pow" else None):
                 if not isinstance(exponent, Operand):
                     return powers[0] * exponent, False
-            elif name in _COMPARISONS and numbers == [0]:
+            elif name in ops.COMPARISONS and numbers == [0]:
                 return 0, False
             elif name in ("clamp", "clamp_min") and given[0].counts and numbers == [node.args["min"]] <= [1]:
                 return powers[0], False
