@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from explorer.capture.trace import capture
     from explorer.graph import Graph
     from explorer.hardware import GPU, Cluster
+    from explorer.hardware.software import Software
     from explorer.notes import Note
     from explorer.pipeline.options import Pipeline
     from explorer.plan.plan import Plan
@@ -45,6 +46,7 @@ _HOMES = {
     "Graph": "graph",
     "Note": "notes",
     "Pipeline": "pipeline.options",
+    "Software": "hardware.software",
     "Plan": "plan.plan",
     "Run": "runtime.replay.run",
     "capture": "capture.trace",
@@ -84,6 +86,7 @@ __all__ = [
     "Plan",
     "Recipe",
     "Run",
+    "Software",
     "Timeline",
     "Trace",
     "__version__",

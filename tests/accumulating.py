@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from explorer.graph.folding import segments_of
 from explorer.program.decisions import by_node, in_windows
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.program.windows import windows_of
 from tests.helpers import plan_of, random_decisions
 

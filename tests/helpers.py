@@ -16,7 +16,8 @@ from explorer.plan.plan import Request
 from explorer.program.arrange import arrange
 from explorer.program.decisions import Decisions, fold
 from explorer.program.lowering import lower
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.runtime.launch.spawn import on_ranks
 from explorer.runtime.replay.measure import Job, measure

@@ -21,7 +21,8 @@ from explorer.program.draft import Draft, finish
 from explorer.program.instructions import BLOCKING, Buffer, Compute, Convert, Free, Program, Store, Task, Wait
 from explorer.program.lowering import lower
 from explorer.program.overlap import overlap
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.track import Track
 from explorer.runtime.launch.spawn import on_ranks

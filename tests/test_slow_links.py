@@ -12,7 +12,8 @@ from explorer.program.accumulation import conversions
 from explorer.program.arrange import arrange
 from explorer.program.decisions import Decisions
 from explorer.program.lowering import lower
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.windows import windows_of
 from explorer.solver.milp import highs, minimize, pruning

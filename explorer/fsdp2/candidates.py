@@ -14,7 +14,8 @@ from explorer.graph.dtypes import itemsize
 from explorer.graph.module_tree import ModuleTree, enclosing, folded
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings, lasting_bytes
+from explorer.program.pricing import lasting_bytes
+from explorer.program.settings import StepSettings
 
 _EXTENTS = (Extent(sequence=False), Extent(lone_layers=False), Extent(vocabulary=False))
 _OWN_UNIT = 0.25  # of the largest block's weights: a layer outside the blocks that is larger may be a unit

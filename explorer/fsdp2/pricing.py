@@ -8,6 +8,7 @@ from itertools import pairwise
 from explorer.caches import cached
 from explorer.fsdp2.resolve import ResolvedRecipe
 from explorer.fsdp2.schedule import with_torch_schedule
+from explorer.fsdp2.software import under_software
 from explorer.fsdp2.strategies import strategies_of, weight_layout
 from explorer.fsdp2.structure import ModelStructure
 from explorer.fsdp2.units import TorchBehaviour, Unit
@@ -43,26 +44,31 @@ def scheduled(
     resolved: ResolvedRecipe, pricer: Pricer, strategies: list[Strategy], gathered: Callable[[Node], Layout]
 ) -> Candidate:
     """`gathered` gives a weight's layout while its unit runs."""
-    cuts = _cuts(resolved, pricer.settings.compile)
+    cuts = _cuts(resolved, pricer.settings.fuses)
     segment_at = {cut: index for index, cut in enumerate(cuts)}
     windows, read = _windows(resolved.model, cuts)
     recomputed, saved, inside = _checkpointed(resolved, segment_at)
-    if pricer.settings.compile:  # it saves nothing that the backward does not read
+    if pricer.settings.fuses:  # it saves nothing that the backward does not read
         recomputed, saved = recomputed | recomputed_by_compiler(pricer.graph), {}
     # Autograd keeps the converted tensor that an op read. A checkpoint keeps only those that it was given.
-    decisions = Decisions(strategies, recomputed, read - inside)
+    kept = read - inside
+    if pricer.settings.software.regather:
+        inputs = {node.inputs[0].id for node in resolved.model.tree.forward if node.op == ops.MATMUL}
+        kept = {pair for pair in kept if pair[0] not in inputs}
+    decisions = Decisions(strategies, recomputed, kept)
     draft, units = lower(windows, decisions, pricer), _units(resolved, segment_at, gathered)
     behaviour = TorchBehaviour(
         data_axes=resolved.data_axes,
         tensor_axis=resolved.tensor_axis,
         is_ddp=resolved.is_ddp,
+        has_dtensors=not resolved.recipe.expert_axis,
         no_sync=resolved.no_sync,
         holds_weights=resolved.holds_weights,
         cached=saved,
         detours=_detours(resolved, strategies, pricer.mesh),
         lingering=_lingering(resolved, strategies),
     )
-    program = with_torch_schedule(draft, windows, units, behaviour)
+    program = under_software(with_torch_schedule(draft, windows, units, behaviour), pricer, resolved.tensor_axis)
     return Candidate(
         graph=pricer.graph,
         windows=windows,

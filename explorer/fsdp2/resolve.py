@@ -17,7 +17,7 @@ from explorer.graph.module_tree import ModuleTree, enclosing
 from explorer.hardware import Cluster
 from explorer.notes import Note
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 
 _UNCHECKED = Note(
     "The graph came from a file, so the model's code was not tried on local shards, and may not suit this tensor "

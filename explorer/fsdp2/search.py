@@ -17,7 +17,7 @@ from explorer.fsdp2.candidates import (
 from explorer.fsdp2.structure import ModelStructure
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 
 _MIXES = 2  # pairs of savings that are tried block by block
 _MARGIN = 1.02  # other units or styles may make a layout this much faster than it first seems

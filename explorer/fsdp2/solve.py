@@ -18,7 +18,8 @@ from explorer.plan.candidate import Candidate, OutOfTime
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 
 
 def _without_budget(cluster: Cluster, settings: StepSettings, request: Request) -> Hashable:
@@ -41,7 +42,7 @@ def priced_recipe(graph: Graph, cluster: Cluster, settings: StepSettings, reques
 
 @cached(keep=6)
 def _pricer(graph: Graph, cluster: Cluster, settings: StepSettings) -> Pricer:
-    return Pricer(graph, cluster, settings)
+    return Pricer(graph, cluster, settings, is_stock=True)
 
 
 @cached(keep=6)

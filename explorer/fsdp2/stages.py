@@ -15,7 +15,8 @@ from explorer.plan.candidate import Candidate
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import Strategy, replicated
 
@@ -87,6 +88,6 @@ class StageRecipe:
             units=[path for path in variant.units if path in stage.modules],
             checkpoints={path: how for path, how in variant.checkpoints.items() if path in stage.modules},
         )
-        pricer = Pricer(stage, self.cluster, replace(self.settings, reduce_dtype=variant.reduce_dtype))
+        pricer = Pricer(stage, self.cluster, replace(self.settings, reduce_dtype=variant.reduce_dtype), is_stock=True)
         candidate = scheduled(own, pricer, list(map(self._strategy, stage.nodes)), gathered)
         return replace(candidate, program=replace(candidate.program, reserved=()))

@@ -21,7 +21,9 @@ _WORTH_SPLITTING = 2**14  # elements, for a tensor that has lost its batch dim
 def strategies_of(resolved: ResolvedRecipe, cluster: Cluster, pins: Mapping[int, tuple[Pin, ...]]) -> list[Strategy]:
     model, mesh, tp = resolved.model, cluster.shape, resolved.tensor_parallel
     dims, batch = model.dims, batch_choices(model)
-    tensor = _on_graph(tp, model) if tp else [None] * len(batch)
+    tensor: list[Choice] = _on_graph(tp, model) if tp else [None] * len(batch)
+    if tp and resolved.recipe.expert_axis:
+        tensor = _around_experts(resolved, tp, tensor)
     known = _known_strategies(
         model,
         mesh,
@@ -30,6 +32,7 @@ def strategies_of(resolved: ResolvedRecipe, cluster: Cluster, pins: Mapping[int,
         resolved.expert_axes,
         resolved.context_axis,
         resolved.recipe.context,
+        bool(resolved.recipe.expert_axis),
     )
     context = (
         _context_choices(model, resolved.recipe.context) if resolved.context_axis is not None else [None] * len(batch)
@@ -42,7 +45,8 @@ def strategies_of(resolved: ResolvedRecipe, cluster: Cluster, pins: Mapping[int,
         if resolved.tensor_axis is not None:
             choices[resolved.tensor_axis] = tensor[node.id]
         if resolved.context_axis is not None:
-            choices[resolved.context_axis] = split = context[node.id]
+            choices[resolved.context_axis] = context[node.id]
+        for split in (tensor[node.id] if resolved.recipe.expert_axis else None, context[node.id]):
             if isinstance(split, Split):  # axes that share a factor must cut it into the same pieces
                 choices = [split if isinstance(c, Split) and c.factor == split.factor else c for c in choices]
         for axis in resolved.expert_axes if experts[node.id] else ():
@@ -94,7 +98,11 @@ def weight_layout(
     if resolved.tensor_parallel and resolved.tensor_axis is not None:
         cuts[resolved.tensor_axis] = resolved.tensor_parallel.weight_dims.get(weight.id)
     sharded, dims = sharded_dim(resolved, weight, mesh), resolved.model.dims
+    if resolved.tensor_axis is not None and resolved.recipe.expert_tensor_parallel:
+        if factor := dims.factor(weight, resolved.model.expert_features):
+            cuts[resolved.tensor_axis] = dims.signatures[weight.id].outputs[0].index(factor)
     if resolved.expert_axes and (factor := dims.factor(weight, dims.experts)):
+        cuts = {axis: dim for axis, dim in cuts.items() if axis not in resolved.expert_axes}  # for their order
         cuts |= dict.fromkeys(resolved.expert_axes, dims.signatures[weight.id].outputs[0].index(factor))
     cuts |= dict.fromkeys((axis for axis in shard if weight.shape and axis not in cuts), sharded)
     cuts |= {pin.axis: None if pin.placement == "R" else int(pin.placement[2:-1]) for pin in pins if mesh[pin.axis] > 1}
@@ -238,6 +246,42 @@ def _on_graph(tp: TensorParallel, model: ModelStructure) -> list[Choice]:
         return Split("classes", model.dims.signatures[node.id].sizes["classes"]) if is_split else None
 
     return list(map(choice, model.graph.nodes))
+
+
+def _around_experts(resolved: ResolvedRecipe, tp: TensorParallel, layers: list[Choice]) -> list[Choice]:
+    """What the tensor axis does in a mixture, as in Megatron: all that its `layers` leave whole is split by token.
+
+    Where it splits the experts' features, each of its ranks sends them its part of every row.
+    """
+    model, dims = resolved.model, resolved.model.dims
+    features = model.expert_features if resolved.recipe.expert_tensor_parallel else set()
+    by_token, split_layers = _context_choices(model, "all_to_all"), {layer.node.name for layer in tp.layers}
+    widths = {node.shape[-1] for node in model.graph.nodes if node.op == ops.DISPATCH and node.shape[-1] > 1}
+
+    def between_layers(node: Node) -> Choice:
+        split, signature = by_token[node.id], dims.signatures[node.id]
+        if node.op in ops.CONTRACTIONS and model.graph.nodes[node.origin or node.id].name in split_layers:
+            return None
+        if not (features and isinstance(split, Split) and dims.of_factor[node.id][split.factor] in dims.batch):
+            return split if isinstance(split, Split) else None
+        factor = signature.outputs[0][-1] if len(node.shape) > 1 and node.shape[-1] in widths else None
+        return Split(factor, signature.sizes[factor]) if factor else None
+
+    choices: list[Choice] = []
+    downstream, partial = set[int](), set[int]()  # of a weight, so that masks and positions stay whole; and sums
+    for node in model.graph.nodes:
+        choice, signature = layers[node.id], dims.signatures[node.id]
+        if node.op == "parameter" or node.phase == "backward" or any(v.id in downstream for v in node.inputs):
+            downstream.update(value.id for value in node.outputs)
+        if node.is_op and (factor := dims.factor(node, features)):
+            choice = Split(factor, dims.pieces[dims.of_factor[node.id][factor]])
+        elif node.is_op and choice is None and node.value.id in downstream:
+            passing = _passing(node, signature, partial) if node.phase == "backward" else None
+            is_sum = ops.short_name(node.op) == "add" and all(value.id in partial for value in node.inputs)
+            choice = (is_sum and passing) or between_layers(node) or passing
+        partial.update(_summed(node, signature, choice))
+        choices.append(choice)
+    return choices
 
 
 def _is_of_weight(tp: TensorParallel, node: Node) -> bool:

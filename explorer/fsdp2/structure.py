@@ -60,6 +60,14 @@ class ModelStructure:
         } - self.dims.batch
 
     @cached_property
+    def expert_features(self) -> set[int]:
+        """The classes of the experts' hidden features: those of their weights that no dispatched row has."""
+        routed = [node for node in self.tree.forward if node.is_routed]
+        outside = {self.dims.of_dim(node.value, -1) for node in routed if node.op in (ops.DISPATCH, ops.COMBINE)}
+        matmuls = (node for node in routed if node.op == ops.EXPERT_MATMUL)
+        return {self.dims.of_dim(value, -1) for node in matmuls for value in (node.inputs[1], node.value)} - outside
+
+    @cached_property
     def learned(self) -> set[int]:
         """The values of the forward that have a gradient to pass on."""
         targets = (self.graph.nodes[node.args["target"]] for node in self.graph.nodes if node.op == "gradient")

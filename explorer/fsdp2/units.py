@@ -34,6 +34,7 @@ class TorchBehaviour(NamedTuple):
     """What stock PyTorch does beyond what the strategies call for.
 
     Attributes:
+        has_dtensors: Whether they convert along the tensor axis. Beside experts, Explorer's runtime does.
         no_sync, holds_weights: As in `ResolvedRecipe`.
         cached: By segment, the nodes whose results a selective checkpoint keeps, whether they are needed or not.
         detours: For a node, an input that is whole, and that DTensor still cuts to this layout and joins again.
@@ -43,6 +44,7 @@ class TorchBehaviour(NamedTuple):
     data_axes: tuple[int, ...]
     tensor_axis: int | None
     is_ddp: bool
+    has_dtensors: bool
     no_sync: bool | Literal["all_reduce"]
     holds_weights: bool
     cached: Mapping[int, Sequence[int]]
@@ -89,7 +91,7 @@ class UnitRewriter:
                 if self._made.setdefault(key, item.target) != item.target:
                     origins[item.target] = self._made[key]
                     continue
-                item = self._as_dtensor_does(item)
+                item = self._as_dtensor_does(item) if self.behaviour.has_dtensors else item
             elif type(item) is Store:
                 if (target := self._target(item.node)) is not None:
                     self.unreduced[target] = self.graph.nodes[item.node], origins.get(item.buffer, item.buffer)

@@ -11,6 +11,7 @@ from explorer.graph.dtypes import itemsize
 from explorer.hardware.gpu import GPU
 
 AttentionKernel = Literal["cudnn", "flash", "efficient", "math", "cpu", "cpu_dropout"]
+_LIKE_FLASH = ("flash1", "flash2", "flash3", "flex")  # they allocate as torch's flash kernel does, at their own rates
 _ALIGNMENT = 16  # the bytes of a head that the fused kernels load at once
 # A `GPU` has no compute capability. Its rates tell Ampere from what came before, and its name tells these.
 _CAPABILITIES = {(10, 0): r"G?B[123]00", (9, 0): r"G?H[128]00|H20", (8, 0): r"A[18]00|A30"}
@@ -48,6 +49,7 @@ class AttentionCall(NamedTuple):
     mask_gradient: bool = False
     is_tile: bool = False  # it must give its log-sum-exp, and take another for its backward
     varies: bool = False  # its lengths change from step to step, and cuDNN would build a kernel for each
+    asked: str = "auto"  # `Software.attention`
 
 
 @lru_cache(maxsize=64)
@@ -80,6 +82,11 @@ def choose_kernel(platform: Platform, call: AttentionCall) -> AttentionKernel:
     ampere, size = platform.kind == "rocm" or platform.capability >= (8, 0), itemsize(call.dtype)
     if size > 4 or (call.dtype == "bfloat16" and not ampere):
         return "math"
+    if call.asked in ("math", "efficient"):
+        return "efficient" if call.asked == "efficient" and _is_aligned(call) else "math"
+    if call.asked in _LIKE_FLASH and ampere and size == 2 and max(call.width, call.value_width) <= 256:
+        if call.asked == "flex" or not call.mask_planes:
+            return "flash"
     if ampere and size == 2 and not call.mask_planes and (call.rows == call.columns or not call.is_causal):
         narrow = max(call.width, call.value_width) <= 128 or (call.width, call.value_width) == (192, 128)
         if platform.cudnn and narrow and _is_aligned(call) and min(call.rows, call.columns) > 1 and not call.dropout:
@@ -90,6 +97,11 @@ def choose_kernel(platform: Platform, call: AttentionCall) -> AttentionKernel:
         if call.width == call.value_width and not too_wide:
             return "flash"
     return "efficient" if _is_aligned(call) or (size == 4 and not ampere) else "math"
+
+
+def rate_name(kernel: AttentionKernel, call: AttentionCall) -> str:
+    """The name in `Kernels.attention` for a fused kernel. torch's flash kernel is FlashAttention-2."""
+    return kernel if kernel != "flash" else call.asked if call.asked in _LIKE_FLASH else "flash2"
 
 
 def has_packed_kernel(platform: Platform, call: AttentionCall) -> bool:

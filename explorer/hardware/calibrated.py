@@ -41,6 +41,7 @@ def gpu_of(calibration: Calibration) -> GPU:
     kernels = replace(gpu.kernels, clock=1.0, sustained=1.0 if synchronous else gpu.kernels.sustained)
     gpu = replace(gpu, kernels=kernels, **rates)  # type: ignore[arg-type]
     gpu = fit_matmuls(gpu, [(row.dims, row.dtype, row.tf32, row.seconds) for row in matmuls], list(rates))
+    gpu = replace(gpu, fp8_tflops=gpu.fp8_tflops and 2 * (gpu.bf16_tflops or 0))  # it is not timed
     launch, slowdown = min(gpu.kernels.launch, plain[0][1]), calibration.compute_slowdown
     evidence = {f"{row.kind} {precision(row.dtype, row.tf32)}" for row in rows if row.flops}
     gpu = replace(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.errors import ExplorerError, nearest, shown
-from explorer.hardware.constants import FITTED, Kernels, Links
+from explorer.hardware.constants import FITTED, AttentionRate, Kernels, Links
 from explorer.hardware.gpu import GPU
 
 A100, H100, L40S = "A100-SXM-80GB", "H100-SXM-80GB", "L40S"
@@ -40,20 +40,23 @@ _ENTRIES = (
     (GPU("RTX-5090", "31.34GiB", "1792GB/s", 104.8, 104.8, 209.5, 209.5, "63GB/s", sms=170), 32, A100, A100),
     (GPU("MI300X", "191.68GiB", "5300GB/s", 163.4, 653.7, 1300, 1300, "448GB/s", "400Gb/s", 304), 192, H100, A100),
 )
+# Their float8 rate is twice their 16-bit one.
+_WITH_FP8 = re.compile(r"L4|H[12]00|G?B200|RTX-[45]090|MI300X")
+_BESIDE_FLASH3 = {"flex": 0.5}  # assumed
+_OLDER_ON_BLACKWELL = 0.7  # assumed: those kernels' share of the peak, beside their share on Hopper
+_RUNS_LIKE = {"H100-96GB-HBM2e": CAPPED_H100}  # its published runs are no faster
 _OWN_LINKS: dict[str, dict[str, float]] = {
     "MI300X": {"peer_link": 64e9},
     "GB200": {"switch_efficiency": 423.16 * (1 + 1 / 72) / 900},  # from the GB/s of a published all-reduce on a rack
 }
 _ASSUMED: dict[str, dict[str, float]] = {
-    f"like {H100}": {"attention_efficiency": 0.36},  # FlashAttention-2 does not use Hopper's newer instructions
     "T4": {"clock": 0.7},  # it and the L4 are held to about 70 W
     "L4": {"clock": 0.85},
     "H100-PCIe": {"clock": 0.8},
     "H100-NVL": {"clock": 0.8},
-    "B200": {"attention_efficiency": 0.25},
     # These follow the best matmul rate that is published for them, over that of the GPU whose constants they use.
     "A100-PCIe-80GB": {"clock": 252.9 / 271.2},
-    "GB200": {"clock": 1822 / 2500 / (1745 / 2250), "attention_efficiency": 0.25},
+    "GB200": {"clock": 1822 / 2500 / (1745 / 2250)},
     "MI300X": {"clock": 668.4 / 1300 / (794.5 / 989)},
 }
 
@@ -62,17 +65,35 @@ def build(fitted: dict[str, Any]) -> dict[str, GPU]:
     """The catalogue with these fitted constants."""
     steps, catalogue = fitted["steps"], {}
     for gpu, _, matmuls_like, family in _ENTRIES:
-        whole_steps = steps.get("all", {}) | _ASSUMED.get(f"like {family}", {}) | steps.get(f"like {family}", {})
-        own = _ASSUMED.get(gpu.name, {}) | steps.get(gpu.name, {})
+        kernels = fitted["kernels"].get(matmuls_like, {}) | fitted["others"].get("all", {})
+        kernels |= fitted["others"].get(f"like {matmuls_like}", {})
+        like = "B200" if matmuls_like == "B200" else family
+        kernels |= steps.get("all", {}) | steps.get(f"like {like}", {})
+        kernels |= _ASSUMED.get(gpu.name, {}) | steps.get(_RUNS_LIKE.get(gpu.name, gpu.name), {})
+        rates = _attention_rates(fitted, A100 if gpu.name == "MI300X" else matmuls_like)
         links = fitted["links"].get("all", {}) | fitted["links"].get(family, {}) | _OWN_LINKS.get(gpu.name, {})
+        links |= steps.get("links", {})
         evidence = {"matmul bfloat16": fitted["kernels"], "link": fitted["links"], "steps": steps}
         catalogue[gpu.name] = replace(
             gpu,
-            kernels=Kernels(**fitted["kernels"].get(matmuls_like, {}) | whole_steps | own),
+            fp8_tflops=2 * (gpu.fp16_tflops or 0) if _WITH_FP8.match(gpu.name) else None,
+            kernels=Kernels(**kernels, attention=rates),
             links=Links(**links),
             measured=tuple(what for what, table in evidence.items() if gpu.name in table),
         )
     return catalogue
+
+
+def _attention_rates(fitted: dict[str, Any], like: str) -> tuple[tuple[str, AttentionRate], ...]:
+    """Those that were timed alone. On Hopper and Blackwell, whole steps place the others beside FlashAttention-3."""
+    rates = {kernel: AttentionRate(**rate) for kernel, rate in fitted["attention"].get(like, {}).items()}
+    if newest := rates.get("flash3"):
+        older = AttentionRate(**fitted["attention"][A100]["flash2"])  # for how they vary with lengths and heads
+        hopper = fitted["attention"][H100]["flash3"]["forward"] * _OLDER_ON_BLACKWELL
+        for kernel, share in (_BESIDE_FLASH3 | fitted["steps"].get("beside flash3", {})).items():
+            forward = share * (hopper if like == "B200" else newest.forward)
+            rates.setdefault(kernel, (newest if kernel == "cudnn" else older)._replace(forward=forward))
+    return tuple(sorted(rates.items()))
 
 
 CATALOGUE = build(FITTED)

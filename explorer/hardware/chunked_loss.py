@@ -45,6 +45,7 @@ class ChunkedLoss:
             traffic += [tokens * self.width * (self.size + 2 * self.wide)] * self.of_x
             device = sum(matmul_time(gpu, (1, *dims), self.dtype, tf32, True) for dims in matmuls)
             device += sum(streaming_time(gpu, nbytes) for nbytes in traffic)
+            device /= gpu.kernels.chunk_efficiency
             host = _OPS_FOR_A_CHUNK * gpu.kernels.host
             total += count * (device + host if gpu.synchronous else max(device, host))
         return total

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from explorer.graph import ops
 from explorer.graph.dtypes import itemsize
-from explorer.hardware.attention import AttentionCall, AttentionKernel, choose_kernel, platform_of, runs_forward_again
+from explorer.hardware.attention import AttentionCall, choose_kernel, platform_of, rate_name, runs_forward_again
+from explorer.hardware.constants import AttentionRate
 from explorer.hardware.curves import interpolate
 from explorer.hardware.experts import has_grouped_kernel, leaves_idle_experts_unwritten
-from explorer.hardware.gpu import GPU, precision
+from explorer.hardware.gpu import FP8, GPU, precision
 from explorer.hardware.work import Work, backward_flops
 
 _TILES = ((256, 128), (128, 256), (128, 128), (64, 128), (64, 64))
@@ -17,14 +18,10 @@ _CORNER = 5  # the roofline's corner is rounded: a kernel near it reaches neithe
 # The kernels for shapes too thin to tile reach these shares of the plain rate and of the tensor cores'.
 _THIN_PLAIN, _THIN_FAST = 0.1, 0.01
 _PLAIN_ATTENTION_EFFICIENCY = 0.5  # without tensor cores
-_BACKWARD_EFFICIENCY = 0.92  # of attention, beside its forward
-_ATTENTION_PROLOGUE = 128  # what starting and storing a block of queries takes, in keys
-# Beside FlashAttention-2 with heads of up to 128, which `attention_efficiency` is for.
-_WIDE_HEADS, _MEMORY_EFFICIENT, _CUDNN_ON_BLACKWELL = 0.85, 0.5, 1.7
+BESIDE_FLASH2 = {"flash1": 0.65, "efficient": 0.5}  # assumed, for a kernel that a GPU has no rate for
 _TF32_PASSES = 3  # for each float32 product of the memory-efficient kernel
 _MATH_PASSES = 9  # over the scores, in the math kernel's forward. Its backward has half as many more.
 _CONVOLUTION_EFFICIENCY = 0.5
-_GROUPED_EFFICIENCY = {9: 1.0, 10: 0.58}  # beside a batched matmul, on Hopper and on Blackwell
 _OPS_FOR_AN_EXPERT = 2  # a matmul and its operands' slices
 _MATMULS_IN_A_LAYER = 6  # of experts, forward and backward, which share one read of the sizes
 _READ_BACK = 20e-6  # a few numbers from the GPU, and waking the host
@@ -49,7 +46,7 @@ def expert_matmul_time(gpu: GPU, work: Work, tf32: bool, in_step: bool = False) 
     """One grouped kernel, or else a launch for each expert, by a host that has just waited for their sizes."""
     (experts, *each), platform = work.dims, platform_of(gpu)
     if has_grouped_kernel(platform, work.dtype, experts, *work.widths):
-        time = matmul_time(gpu, work.dims, work.dtype, tf32, in_step) / _GROUPED_EFFICIENCY[platform.capability[0]]
+        time = matmul_time(gpu, work.dims, work.dtype, tf32, in_step) / gpu.kernels.grouped_efficiency
         if work.of_weights and leaves_idle_experts_unwritten(platform):
             time += streaming_time(gpu, 2 * experts * math.prod(work.widths) * itemsize(work.dtype))
         return time
@@ -58,6 +55,17 @@ def expert_matmul_time(gpu: GPU, work: Work, tf32: bool, in_step: bool = False) 
         return alone
     issue = _OPS_FOR_AN_EXPERT * gpu.kernels.host
     return experts * (alone + issue if gpu.synchronous else max(alone, issue)) + sync_time(gpu) / _MATMULS_IN_A_LAYER
+
+
+def streamed_experts_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, in_step: bool = False) -> float:
+    """A library's loop over the experts, with no host in between. Their launches overlap."""
+    alone = matmul_time(gpu, (1, *dims[1:]), dtype, tf32, in_step)
+    return alone if dims[0] <= 1 else dims[0] * alone / gpu.kernels.streams_efficiency
+
+
+def accumulating_time(gpu: GPU, numel: int, dtype: str) -> float:
+    """What it adds to a 16-bit matmul to add its result to a tensor in this dtype."""
+    return streaming_time(gpu, numel * (2 * itemsize(dtype) - 2)) - gpu.kernels.launch
 
 
 def sync_time(gpu: GPU) -> float:
@@ -78,7 +86,8 @@ def _is_as_calibrated(gpu: GPU, work: Work) -> bool:
     """A calibration times one attention kernel for each dtype, which says nothing of a GPU's others."""
     if work.attention is None or gpu.synchronous:
         return True
-    return choose_kernel(platform_of(gpu), work.attention) == choose_kernel(platform_of(gpu), AttentionCall(work.dtype))
+    calls = work.attention, AttentionCall(work.dtype)
+    return len({rate_name(choose_kernel(platform_of(gpu), call), call) for call in calls}) == 1
 
 
 def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
@@ -88,37 +97,40 @@ def body_time(gpu: GPU, work: Work, tf32: bool) -> float:
     if not work.flops:
         return memory
     if work.kind == "attention":
-        return _attention_time(gpu, work, tf32, memory)
+        return attention_time(gpu, work, tf32, in_step=True)
     efficiency = constants.sustained * constants.efficiency / (1 + constants.throttle)
     if work.kind == "convolution":
         efficiency = _CONVOLUTION_EFFICIENCY
     return _roofline(work.flops / (gpu.peak_flops(work.dtype, tf32) * constants.clock * efficiency), memory)
 
 
-def _attention_time(gpu: GPU, work: Work, tf32: bool, memory: float) -> float:
+def attention_time(gpu: GPU, work: Work, tf32: bool, in_step: bool = False) -> float:
+    """Less the launch. No fused kernel heeds the tf32 switch."""
     (blocks, keys), platform, call = work.dims, platform_of(gpu), work.attention or AttentionCall(work.dtype)
     kernel, flops, backward = choose_kernel(platform, call), work.flops, work.op.endswith("backward")
+    memory = work.nbytes / (gpu.memory_bandwidth * gpu.kernels.stream_efficiency)
     if backward:
         counted = backward_flops(call.dropout or call.mask_gradient)
         flops *= backward_flops(runs_forward_again(platform, kernel, call)) / counted
     if kernel == "math" and work.attention:
         return _math_attention_time(gpu, call, tf32, backward, flops) + memory
-    rate = _attention_rate(gpu, kernel, call) * gpu.kernels.clock * (_BACKWARD_EFFICIENCY if backward else 1)
-    return _roofline(flops / (rate * min(1, blocks / gpu.sms) * keys / (keys + _ATTENTION_PROLOGUE)), memory)
+    peak, rate = gpu.peak_flops(call.dtype, False), attention_rate(gpu, rate_name(kernel, call))
+    if call.dtype == "float32" and gpu.tf32_tflops and platform.kind == "cuda":
+        peak, rate = gpu.peak_flops(call.dtype, True) / _TF32_PASSES, attention_rate(gpu, "flash2")
+    elif peak <= 1e12 * gpu.fp32_tflops:
+        rate = AttentionRate(_PLAIN_ATTENTION_EFFICIENCY, narrow=1.0, wide=1.0, tail=0.0)
+    narrowness = min(max(128 - call.width, 0) / 64, 1)
+    share = rate.forward * (rate.wide if call.width > 128 else rate.narrow**narrowness) * rate.backward**backward
+    share *= _clock(gpu, flops / peak, 1, in_step) * keys / (keys + rate.prologue)
+    waves = max(blocks, 1) / gpu.sms
+    return rate.latency + _roofline(flops / (peak * share) * (max(waves, 1) + rate.tail) / waves, memory)
 
 
-def _attention_rate(gpu: GPU, kernel: AttentionKernel, call: AttentionCall) -> float:
-    """The FLOP/s of a long fused forward. No fused kernel heeds the tf32 switch."""
-    peak, efficiency = gpu.peak_flops(call.dtype, False), gpu.kernels.attention_efficiency
-    if call.dtype == "float32" and gpu.tf32_tflops and platform_of(gpu).kind == "cuda":
-        return gpu.peak_flops(call.dtype, True) / _TF32_PASSES * efficiency
-    if peak <= 1e12 * gpu.fp32_tflops:
-        return peak * _PLAIN_ATTENTION_EFFICIENCY
-    if kernel == "efficient":
-        return peak * efficiency * _MEMORY_EFFICIENT
-    if kernel == "cudnn" and platform_of(gpu).capability[0] == 10:
-        return peak * efficiency * _CUDNN_ON_BLACKWELL
-    return peak * efficiency * (_WIDE_HEADS if call.width > 128 else 1)
+def attention_rate(gpu: GPU, kernel: str) -> AttentionRate:
+    """A kernel that the GPU has no rate for goes by FlashAttention-2's."""
+    c, rates = gpu.kernels, dict(gpu.kernels.attention)
+    flash2 = rates.get("flash2") or AttentionRate(c.attention_efficiency * (1 + c.throttle))
+    return rates.get(kernel) or flash2._replace(forward=flash2.forward * BESIDE_FLASH2.get(kernel, 1))
 
 
 def _math_attention_time(gpu: GPU, call: AttentionCall, tf32: bool, backward: bool, flops: float) -> float:
@@ -145,13 +157,12 @@ def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, in_step
     (batch, m, n, k), size, c = dims, itemsize(dtype), gpu.kernels
     peak = gpu.peak_flops(dtype, tf32)
     flops = 2 * batch * m * n * k
-    memory = batch * (m * k + k * n + c.write_cost * m * n) * size / (gpu.memory_bandwidth * c.memory_efficiency)
+    traffic = batch * ((m * k + k * n) * size + c.write_cost * m * n * max(size, 2))  # float8 gives 16 bits
+    memory = traffic / (gpu.memory_bandwidth * c.memory_efficiency)
     # The constants are for the fastest type. A slower one leaves more time for its loads.
     hunger = min(1, peak * size / (2 * max(gpu.peak_flops("float16", False), gpu.peak_flops("bfloat16", False))))
-    # Timed alone, a short kernel ends before the clock falls. In a step it has fallen for all of them.
-    burst = 0 if in_step and not gpu.synchronous else hunger / (1 + flops / (peak * c.throttle_after))
-    clock = c.clock * (c.sustained if in_step else 1) / (1 + c.throttle * (1 - burst))
-    rate = peak * clock * c.efficiency / gpu.sms
+    efficiency = c.efficiency * (c.sustained if in_step else 1) * (c.fp8_efficiency if dtype == FP8 else 1)
+    rate = peak * _clock(gpu, flops / peak, hunger, in_step) * efficiency / gpu.sms
     best = _roofline(flops / (_THIN_PLAIN * min(peak, 1e12 * gpu.fp32_tflops) + _THIN_FAST * peak), memory)
     for rows, columns in _TILES:
         tiles = batch * -(-m // rows) * -(-n // columns)
@@ -164,6 +175,13 @@ def matmul_time(gpu: GPU, dims: tuple[int, ...], dtype: str, tf32: bool, in_step
                 time += c.split + 2 * parts * batch * m * n / gpu.memory_bandwidth
             best = min(best, time)
     return c.launch + best
+
+
+def _clock(gpu: GPU, seconds_at_peak: float, hunger: float, in_step: bool) -> float:
+    """Timed alone, a short kernel ends before the clock falls. In a step it has fallen for all of them."""
+    c = gpu.kernels
+    burst = 0 if in_step and not gpu.synchronous else hunger / (1 + seconds_at_peak / c.throttle_after)
+    return c.clock / (1 + c.throttle * (1 - burst))
 
 
 def _roofline(compute: float, memory: float) -> float:

@@ -3,9 +3,21 @@
 import json
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 FITTED: dict[str, Any] = json.loads(resources.files(__package__).joinpath("fitted.json").read_text("utf-8"))
+
+
+class AttentionRate(NamedTuple):
+    """How near to the tensor cores' peak one attention kernel runs."""
+
+    forward: float  # for long sequences and heads of 128, before the clock falls
+    backward: float = 0.85  # beside the forward, as are the next two
+    narrow: float = 0.85  # with heads of 64 or less
+    wide: float = 0.85  # with heads of over 128
+    prologue: float = 128.0  # what starting and storing a block of queries takes, in keys
+    tail: float = 0.3  # the waves of blocks that are lost at the end, where SMs run out of work
+    latency: float = 5e-6  # beyond the launch
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,19 @@ class Kernels:
     split: float = 2.5e-6  # the second kernel of a matmul that is split along k
     throttle: float = 0.2  # how much longer each FLOP of a long kernel takes, as the clock falls
     throttle_after: float = 8e-4
+    # Beside a bfloat16 matmul's share of its peak.
+    fp8_efficiency: float = 0.85  # with a scale for each row
+    fp8_tensorwise: float = 1.15  # and beside that, with one scale
+    grouped_efficiency: float = 0.85  # of `torch._grouped_mm`
+    streams_efficiency: float = 0.85  # of a matmul for each expert, on several streams
+    chunk_efficiency: float = 1.0  # of the kernels of a chunked loss
     # Everything else.
-    attention_efficiency: float = 0.55  # on tensor cores
+    attention: tuple[tuple[str, AttentionRate], ...] = ()  # by kernel
+    attention_efficiency: float = 0.55  # FlashAttention-2's in a step, where that table is empty
+    fp8_casts: float = 1.0  # the traffic of fused casts, over the least that they need
     stream_efficiency: float = 0.85
     host: float = 10e-6  # to issue one op from Python
+    host_collective: float = 100e-6  # and a collective of activations, through the wrappers of a parallel layer
 
 
 @dataclass(frozen=True)
@@ -55,3 +76,4 @@ class Links:
     tree_efficiency: float = 0.88
     tree_hops: float = 4.0  # for each doubling of the nodes
     compute_slowdown: float = 0.1  # the share of the GPU that a collective takes from the compute that hides it
+    overlap: float = 0.6  # the share of a collective of activations that is hidden, where software overlaps it

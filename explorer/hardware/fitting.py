@@ -21,6 +21,7 @@ def fit(
     *,
     ceilings: Mapping[str, float] | None = None,
     pull: float = 0.04,
+    weights: Sequence[float] | float = 1.0,
 ) -> dict[str, float]:
     """Positive constants with the least relative error. `pull` holds those that the data leave open near `start`."""
     import numpy as np
@@ -34,7 +35,7 @@ def fit(
         return dict(zip(start, np.exp(origin + x).tolist(), strict=True))
 
     def residuals(x: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.log(predict(constants(x))) - target, pull * x])
+        return np.concatenate([np.multiply(weights, np.log(predict(constants(x))) - target), pull * x])
 
     bounds = (-12.0, np.minimum(top - origin, 12) + 1e-9)
     best = least_squares(residuals, 0 * origin, bounds=bounds, loss="soft_l1", f_scale=_NOISE, ftol=1e-4, max_nfev=40)
@@ -45,7 +46,7 @@ def fit_matmuls(gpu: GPU, rows: Sequence[Matmul], rates: Sequence[str] = ()) -> 
     """`gpu` with the matmul constants, and the peak `rates`, that explain the rows best."""
 
     def changed(values: dict[str, float]) -> GPU:
-        kernels = replace(gpu.kernels, **{name: values[name] for name in MATMUL_CONSTANTS})
+        kernels = replace(gpu.kernels, **{name: values[name] for name in MATMUL_CONSTANTS})  # type: ignore[arg-type]
         return replace(gpu, kernels=kernels, **{name: values[name] for name in rates})  # type: ignore[arg-type]
 
     def predict(values: dict[str, float]) -> list[float]:

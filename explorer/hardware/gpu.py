@@ -8,6 +8,7 @@ from explorer.hardware.timings import Timings
 from explorer.units import parse_bandwidth, parse_bytes
 
 _MAX_MEMORY = 2**62
+FP8 = "float8_e4m3fn"  # in a price it stands for every float8 type
 
 
 @dataclass(frozen=True, init=False)
@@ -16,6 +17,7 @@ class GPU:
 
     Attributes:
         memory: The bytes that the driver gives torch, which are fewer than it is sold with.
+        fp8_tflops: For float8 matmuls. Without it, `fp8=True` changes nothing.
         link: What it can send to all the others in its node together.
         network: Its usual share of the node's network.
         sms: Its streaming multiprocessors, each of which works on one tile of a matmul at a time.
@@ -40,6 +42,7 @@ class GPU:
     tf32_tflops: float | None
     fp16_tflops: float | None
     bf16_tflops: float | None
+    fp8_tflops: float | None
     link: float
     network: float
     sms: int
@@ -65,6 +68,7 @@ class GPU:
         network: float | str = "12.5Gb/s",
         sms: int = 108,
         *,
+        fp8_tflops: float | None = None,
         gpus_per_rack: int | None = None,
         kernels: Kernels | None = None,
         links: Links | None = None,
@@ -74,7 +78,7 @@ class GPU:
         timings: tuple[Timings, ...] = (),
         synchronous: bool = False,
     ) -> None:
-        rates = {"fp32": fp32_tflops, "tf32": tf32_tflops, "fp16": fp16_tflops, "bf16": bf16_tflops}
+        rates = {"fp32": fp32_tflops, "tf32": tf32_tflops, "fp16": fp16_tflops, "bf16": bf16_tflops, "fp8": fp8_tflops}
         for kind, rate in rates.items():
             name_of_rate, given = f"{kind}_tflops", rate is not None or kind == "fp32"
             vars(self)[name_of_rate] = positive_float(name_of_rate, rate, "TFLOP/s", most=1e12) if given else None
@@ -108,6 +112,7 @@ class GPU:
         fast = {
             "bfloat16": self.bf16_tflops,
             "float16": self.fp16_tflops,
+            FP8: self.fp8_tflops,
             "float32": self.tf32_tflops if tf32 else None,
         }
         return 1e12 * (fast.get(dtype) or self.fp32_tflops / (2 if dtype == "float64" else 1))

@@ -20,6 +20,8 @@ class HostWait(NamedTuple):
 
     per_kernel: float
     share: float  # of the time that the kernels take with it
+    issuing: float = 0.0  # all of the host's own time
+    kernels: int = 0
 
 
 def host_ops(nodes: Iterable[Node]) -> float:
@@ -41,17 +43,22 @@ def whole_work(graph: Graph, compile: bool) -> tuple[Counter[Work], int]:
     return works, kernels
 
 
-def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool) -> HostWait:
+def host_wait(graph: Graph, gpu: GPU, n_gpus: int, compile: bool, fused_ops: bool = False) -> HostWait:
     """The host runs ahead of the GPU, so a step takes the longer of their totals, not the longer for each op.
 
     The solver needs a price for each node, so the excess is shared among the kernels. It is that of an even split of
     the work, and with tf32 on, which keeps it the same for all the plans that a user compares.
     """
-    works, kernels = whole_work(graph, compile)
+    works, kernels = whole_work(graph, compile or fused_ops)
     if not kernels:
         return HostWait(0.0, 0.0)
     launch = gpu.kernels.launch
     host = gpu.kernels.host * (kernels if compile else host_ops(graph.nodes))
     device = kernels * launch + sum(n * (kernel_time(gpu, work, True) - launch) for work, n in works.items()) / n_gpus
-    total = host + device if gpu.synchronous else (host**_CORNER + device**_CORNER) ** (1 / _CORNER)
-    return HostWait(max(total - device, 0) / kernels, 1 - device / total)
+    total = host + device if gpu.synchronous else side_by_side(host, device)
+    return HostWait(max(total - device, 0) / kernels, 1 - device / total, host, kernels)
+
+
+def side_by_side(host: float, device: float) -> float:
+    """A little over the longer, since neither has its work evenly spread."""
+    return (host**_CORNER + device**_CORNER) ** (1 / _CORNER)

@@ -143,7 +143,7 @@ def _chunked_loss(node: Node, inputs: Shapes, outputs: Shapes) -> Work:
     return work._replace(dtype=node.operand("x").dtype, op=ops.short_name(ops.MATMUL))
 
 
-def attention_call(node: Node, inputs: Shapes) -> AttentionCall:
+def attention_call(node: Node, inputs: Shapes, asked: str = "auto") -> AttentionCall:
     query, key, value = (inputs[node.args[name].index] for name in ("query", "key", "value"))
     rows, columns, mask = query[2], key[2], node.args["mask"]
     if mask is not None and (band := node.args.get("band")):
@@ -164,17 +164,18 @@ def attention_call(node: Node, inputs: Shapes) -> AttentionCall:
         dropout=bool(node.args["dropout_p"]),
         mask_gradient=node.args.get("mask_gradient", False),
         varies="documents" in node.args,
+        asked=asked,
     )
 
 
-def scratch_of(gpu: GPU, node: Node, inputs: Shapes) -> int:
+def scratch_of(gpu: GPU, node: Node, inputs: Shapes, attention: str) -> int:
     """The bytes that the node's kernel allocates beyond its results. The node is attention or a combine."""
     if node.op == ops.COMBINE:
         return _unsummed_bytes(node, inputs)
     backward = node.op == ops.ATTENTION_BACKWARD
     sums = sum(math.prod(inputs[node.args[name].index]) for name in ("key", "value"))  # of the blocks' gradients
     banded = 4 * sums if backward and node.args.get("band") and node.args["mask"] and itemsize(node.dtype) < 4 else 0
-    return scratch_bytes(platform_of(gpu), attention_call(node, inputs), backward) + banded
+    return scratch_bytes(platform_of(gpu), attention_call(node, inputs, attention), backward) + banded
 
 
 def _attention(node: Node, inputs: Shapes, outputs: Shapes) -> Work:

@@ -10,7 +10,8 @@ from explorer.graph import Graph
 from explorer.graph.dtypes import itemsize
 from explorer.hardware import Cluster
 from explorer.pipeline.flow import flow_of
-from explorer.program.pricing import Pricer, StepSettings, lasting_bytes
+from explorer.program.pricing import Pricer, lasting_bytes
+from explorer.program.settings import StepSettings
 from explorer.sharding.layout import Layout
 from explorer.sharding.strategy import replicated
 

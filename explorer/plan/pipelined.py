@@ -24,7 +24,7 @@ from explorer.plan.recipe import Recipe
 from explorer.program.decisions import fold
 from explorer.program.footprint import Footprint, cached_bytes
 from explorer.program.instructions import Program
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.sharding.layout import Layout
 

@@ -22,7 +22,7 @@ from explorer.program.decisions import FoldedDecisions
 from explorer.program.footprint import Footprint, footprint_of
 from explorer.program.instructions import Compute, Convert, Program
 from explorer.program.offload import host_memory
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import Event, Simulation, simulate
 from explorer.sharding.context import splits_context
 from explorer.sharding.layout import Layout
@@ -114,6 +114,10 @@ class Plan:
         return self.settings.tf32
 
     @property
+    def fp8(self) -> bool:
+        return self.settings.fp8
+
+    @property
     def memory_budget(self) -> int:
         return self.request.memory_budget
 
@@ -176,7 +180,7 @@ class Plan:
     @property
     def options(self) -> dict[str, Any]:
         """`solve(plan.graph, plan.cluster, **plan.options)` gives this plan again."""
-        options = vars(self.request) | vars(self.settings)
+        options = vars(self.request) | self.settings.options
         if self.request.target != "explorer" and self.gap is not None:  # the search chose the recipe
             options["recipe"] = None
         return options

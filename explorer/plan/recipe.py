@@ -42,6 +42,8 @@ class Recipe:
         reshard_after_backward: If False, the root and the units that do not reshard after the forward keep their
             gathered weights until the last micro-step.
         expert_axis: The axes that split the experts of a mixture, and elsewhere do what the other fields say.
+            With it, `tensor_axis` splits the sequence between its layers, so that each token is routed once.
+        expert_tensor_parallel: Whether `tensor_axis` splits each expert's hidden features too.
         context_axis: The axis that splits the sequence, and shards the weights unless it is in `replicate`.
         context: How attention meets the other ranks' keys and values: "all_gather", "ring", or "all_to_all", which
             splits the heads instead.
@@ -69,6 +71,7 @@ class Recipe:
     no_sync: bool | Literal["all_reduce"] = False
     reshard_after_backward: bool = True
     expert_axis: tuple[str, ...] = ()
+    expert_tensor_parallel: bool = False
     context_axis: str | None = None
     context: str = "all_gather"
     chunked_loss: bool = False
@@ -89,12 +92,14 @@ class Recipe:
             )
         if not isinstance(self.no_sync, bool) and self.no_sync != "all_reduce":
             raise ExplorerError(f"a Recipe's no_sync is True, False or 'all_reduce', not {self.no_sync!r:.80}.")
-        if not isinstance(self.reshard_after_backward, bool):
+        for name in ("reshard_after_backward", "chunked_loss", "expert_tensor_parallel"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ExplorerError(f"a Recipe's {name} is True or False, not {flag!r:.80}.")
+        if self.expert_tensor_parallel and (not self.expert_axis or self.tensor_axis in (None, *self.expert_axis)):
             raise ExplorerError(
-                f"a Recipe's reshard_after_backward is True or False, not {self.reshard_after_backward!r:.80}."
+                "expert_tensor_parallel needs an expert_axis, and another axis as the tensor_axis. "
+                "An expert axis may have one rank."
             )
-        if not isinstance(self.chunked_loss, bool):
-            raise ExplorerError(f"a Recipe's chunked_loss is True or False, not {self.chunked_loss!r:.80}.")
         self._check_context()
         if self.tensor_parallel is not None:
             object.__setattr__(self, "tensor_parallel", _styles(self.tensor_parallel))
@@ -174,6 +179,8 @@ class Recipe:
         lines = [f"Weights are {' and '.join(places)}."] if places else []
         if self.expert_axis:
             lines.append(f"Experts are split over {' and '.join(self.expert_axis)}, and tokens are sent to them.")
+        if self.expert_tensor_parallel:
+            lines.append(f"Each expert's hidden features are split over {self.tensor_axis}.")
         if self.context_axis:
             lines.append(f"Sequences are split over {self.context_axis}, and attention uses {self.context}.")
         if self.chunked_loss:

@@ -10,6 +10,7 @@ from explorer.hardware.compute import streaming_time
 from explorer.hardware.tiles import TilePrices
 from explorer.hardware.work import Shapes
 from explorer.program.instructions import Task
+from explorer.program.settings import StepSettings
 from explorer.sharding.context import SEQUENCE_DIM, Context
 from explorer.sharding.strategy import Strategy
 
@@ -18,11 +19,17 @@ class TiledAttention:
     """It follows `runtime/kernels/context.py`. `send` prices a transfer of so many bytes to one peer."""
 
     def __init__(
-        self, cluster: Cluster, node: Node, strategy: Strategy, inputs: Shapes, tf32: bool, send: Callable[[int], Task]
+        self,
+        cluster: Cluster,
+        node: Node,
+        strategy: Strategy,
+        inputs: Shapes,
+        settings: StepSettings,
+        send: Callable[[int], Task],
     ) -> None:
         self.cluster, self.send, self.backward = cluster, send, node.op == ops.ATTENTION_BACKWARD
         self.context = Context.of(node, strategy.inputs, cluster.shape)
-        self.prices = TilePrices(cluster.gpu, node, inputs, tf32)
+        self.prices = TilePrices(cluster.gpu, node, inputs, settings.tf32, settings.software)
         size = self.context.size
         # Work rises or falls along the sequence, or is even.
         self.places = sorted({0, min(1, size - 1), size // 2, size - 1})
@@ -35,7 +42,8 @@ class TiledAttention:
         rows = math.prod(inputs[0][:3])
         width = inputs[node.args["query" if self.backward else "value"].index][3]
         self.results = [rows * width * itemsize(node.dtype), self.keys if self.backward else rows * self.prices.wide]
-        self.widening = self.prices.wide // itemsize(node.dtype)
+        self.widening = self.prices.merged // itemsize(node.dtype)
+        self.trades = self.context.is_zigzag and not settings.software.fused_context
 
     def tasks(self) -> tuple[Task, ...]:
         context, prices = self.context, self.prices
@@ -56,7 +64,7 @@ class TiledAttention:
     def scratch(self) -> int:
         """At its fullest: during a tile, or when the sums have been cast and are traded back."""
         context, prices, results = self.context, self.prices, sum(self.results)
-        held = sum(self.traded) if context.is_zigzag else self.keys * context.is_ring
+        held = sum(self.traded) if self.trades else self.keys * context.is_ring
         sums = results * self.widening if self.backward else self.results[0] * self.widening + self.results[1]
         following = self.keys * (context.steps > 1 + self.backward)
         in_flight = following + 2 * self.keys * self.widening * (self.backward and context.steps > 1)
@@ -64,14 +72,14 @@ class TiledAttention:
         tiles = (t for at in self.places for s in steps for t in prices.tiles(context.queries(at), context.keys(at, s)))
         tile = max(map(prices.scratch, tiles), default=0)
         casts = results if self.widening > 1 else self.keys * self.backward
-        trades = self.results[0] * 3 // 2 * context.is_zigzag
+        trades = self.results[0] * 3 // 2 * self.trades
         return max(held + sums + in_flight + tile, sums + max(casts, trades)) - results
 
     def _copy(self, traffic: int) -> Task:
         return Task("compute", streaming_time(self.cluster.gpu, traffic))
 
     def _trades(self, sizes: list[int]) -> list[Task]:
-        if not self.context.is_zigzag:
+        if not self.trades:
             return []
         return [task for size in sizes for task in (self.send(size // 2), self._copy(3 * size))]
 

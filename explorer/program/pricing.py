@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,38 +10,20 @@ from explorer.graph import Graph, Node, Parameter, Value, ops
 from explorer.graph.dtypes import is_float, itemsize
 from explorer.hardware import Cluster
 from explorer.hardware.attention import has_packed_kernel, platform_of
-from explorer.hardware.chunked_loss import ChunkedLoss
-from explorer.hardware.compiled_memory import fused_shares
-from explorer.hardware.compute import kernel_time, streaming_time, sync_time
-from explorer.hardware.fusion import fuse
-from explorer.hardware.host import host_wait
+from explorer.hardware.compute import streaming_time, sync_time
 from explorer.hardware.offload import host_time
-from explorer.hardware.work import WITH_SCRATCH, attention_call, scratch_of, work_of
+from explorer.hardware.work import attention_call
 from explorer.program.context import TiledAttention
 from explorer.program.instructions import BLOCKING, Buffer, Convert, Task, Update
+from explorer.program.kernels import KernelPrices
 from explorer.program.optimizers import AVERAGE_PASSES, FUSED, state_bytes, update_of
 from explorer.program.replicas import drifting_axes
+from explorer.program.settings import StepSettings
 from explorer.sharding.context import splits_context
 from explorer.sharding.conversion import Step, steps_between
 from explorer.sharding.layout import Layout, Shape, ranks
 from explorer.sharding.routed import fullest_shape, in_rank_order, moves_rows, within_rows
 from explorer.sharding.strategy import Strategy
-
-EXPERT_IMBALANCE = 1.2  # assumed
-
-
-@dataclass(frozen=True)
-class StepSettings:
-    """What a step does, apart from its sharding."""
-
-    tf32: bool = False
-    optimizer: str = "adamw"
-    reduce_dtype: str | None = None
-    grad_accum: int = 1
-    compile: bool = False
-    expert_imbalance: float = EXPERT_IMBALANCE
-    ema: bool = False
-    offload: bool = False
 
 
 def lasting_bytes(graph: Graph, parameter: Parameter, settings: StepSettings) -> int:
@@ -106,15 +88,14 @@ _Run = tuple[Strategy, tuple[Buffer, ...], tuple[Task, ...], int]
 
 
 class Pricer:
-    """The prices of one graph's nodes and conversions, on one cluster."""
+    """The prices of one graph's nodes and conversions, on one cluster. A recipe's `is_stock` PyTorch."""
 
-    def __init__(self, graph: Graph, cluster: Cluster, settings: StepSettings) -> None:
+    def __init__(self, graph: Graph, cluster: Cluster, settings: StepSettings, *, is_stock: bool = False) -> None:
         self.graph, self.cluster, self.settings = graph, cluster, settings
         self.mesh = cluster.shape
         self._stored = {graph.nodes[p.node].outputs[0].id: p.dtype for p in graph.parameters.values()}
-        self._fused = fuse(graph) if settings.compile else {}
-        self._shares = fused_shares(graph) if settings.compile else {}
-        self._wait = host_wait(graph, cluster.gpu, cluster.n_gpus, settings.compile).per_kernel
+        self.kernels = KernelPrices(graph, cluster, settings, is_stock)
+        self._shares = self.kernels.shares
         self._numel: dict[tuple[Layout, Shape], int] = {}
         self._nodes: dict[Any, tuple[Task, ...]] = {}
         self._attentions: dict[Any, tuple[tuple[Task, ...], int]] = {}
@@ -160,25 +141,25 @@ class Pricer:
         return tuple(task for n in sizes if n for task in (self.copy(2 * n), self.collective("all_reduce", n, axes)))
 
     def scratch(self, node: Node, strategy: Strategy) -> int:
-        if node.op not in WITH_SCRATCH:
+        if not self.kernels.has_scratch(node):
             return 0
         if tiled := self._tiled(node, strategy):
             return tiled[1]
+        return self.kernels.scratch(node, *self._shapes(node, strategy))
+
+    def _shapes(self, node: Node, strategy: Strategy) -> tuple[list[Shape], list[Shape]]:
         inputs = list(map(self.local_shape, node.inputs, strategy.inputs))
-        if node.op in ops.CHUNKED_LOSSES:
-            return ChunkedLoss(node, inputs).scratch()
-        return scratch_of(self.cluster.gpu, node, inputs)
+        return inputs, list(map(self.local_shape, node.outputs, strategy.outputs))
 
     def _op(self, node: Node, strategy: Strategy) -> tuple[Task, ...]:
         if node.is_view or not node.is_op:
             return ()
         if node.op in ops.ATTENTIONS and (tiled := self._tiled(node, strategy)):
             return tiled[0]
-        if (key := (node.form(), strategy, self._fused.get(node.id))) not in self._nodes:
-            inputs = list(map(self.local_shape, node.inputs, strategy.inputs))
-            outputs = list(map(self.local_shape, node.outputs, strategy.outputs))
+        if (key := (self.kernels.key(node), strategy)) not in self._nodes:
+            inputs, outputs = self._shapes(node, strategy)
             exchange = self._exchange(node, strategy, inputs[0]) if strategy.exchange else ()
-            self._nodes[key] = (*exchange, Task("compute", self._kernel(node, inputs, outputs)))
+            self._nodes[key] = (*exchange, Task("compute", self.kernels.time(node, inputs, outputs)))
         return self._nodes[key]
 
     def _tiled(self, node: Node, strategy: Strategy) -> tuple[tuple[Task, ...], int] | None:
@@ -190,18 +171,9 @@ class Pricer:
             if not is_split and has_packed_kernel(platform_of(self.cluster.gpu), attention_call(node, inputs)):
                 return None
             send = partial(self.collective, "send_recv", axes=strategy.exchange)
-            tiled = TiledAttention(self.cluster, node, strategy, inputs, self.settings.tf32, send)
+            tiled = TiledAttention(self.cluster, node, strategy, inputs, self.settings, send)
             self._attentions[key] = tiled.tasks(), tiled.scratch()
         return self._attentions[key]
-
-    def _kernel(self, node: Node, inputs: list[Shape], outputs: list[Shape]) -> float:
-        gpu, part = self.cluster.gpu, self._fused.get(node.id)
-        if node.op in ops.CHUNKED_LOSSES:
-            return ChunkedLoss(node, inputs).time(gpu, self.settings.tf32)
-        if part is None:
-            return self._wait + kernel_time(gpu, work_of(node, inputs, outputs), self.settings.tf32)
-        time = kernel_time(gpu, part.work(node, inputs, outputs), False)
-        return time + self._wait if part.launches else time - gpu.kernels.launch
 
     def _exchange(self, node: Node, strategy: Strategy, shape: Shape) -> tuple[Task, ...]:
         """A pass over the input for its statistic, which is then gathered: one number a row, or four a channel.
@@ -345,10 +317,21 @@ class Pricer:
         received = count * after if step.kind == "reduce_scatter" else after
         packs, unpacks = (not in_rank_order(step, sent=s, shape=value.shape, mesh=self.mesh) for s in (True, False))
         unpacks |= step.kind == "reduce_scatter"  # a sum
+        if step.kind == "all_to_all" and self.settings.software.fused_dispatch:
+            return [*tasks, self._fused_dispatch(value, step, max(sent, received))], received
         tasks += [self.copy(2 * sent)] * packs
         tasks.append(self.collective("all_to_all", max(sent, received), step.axes))
         tasks += [self.copy(received + after)] * unpacks
         return tasks, received + max(sent * packs, after * unpacks)
+
+    def _fused_dispatch(self, value: Value, step: Step, nbytes: int) -> Task:
+        """A token goes once to each node that has one of its experts, or inside one node once to each such rank."""
+        span = self.cluster.span(step.axes)
+        dispatch = next((node for node in self.graph.consumers[value.route or 0] if node.op == ops.DISPATCH), None)
+        choices = value.shape[1] // dispatch.inputs[1].shape[0] if dispatch else 1
+        places = span.nodes if span.nodes > 1 else span.ranks
+        copies = places * (1 - (1 - 1 / places) ** choices)
+        return self.collective("all_to_all", math.ceil(nbytes * copies / choices), step.axes)
 
     def _price(
         self, shape: Shape, steps: tuple[Step, ...], source: Layout, overwrites: bool, first: str, wire: str, last: str

@@ -9,7 +9,7 @@ import torch
 from explorer.hardware import Cluster
 from explorer.pipeline.options import Pipeline
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.runtime.collectives.communication import Communication
 from explorer.selftest.models import Subject
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from explorer.pipeline.options import Pipeline
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.runtime.collectives.communication import Communication
 from explorer.selftest.case import Case
 from explorer.selftest.late import LATE, LATE_AND_ALONE

@@ -22,7 +22,8 @@ from explorer.plan.plan import Plan, Request
 from explorer.program.arrange import arrange
 from explorer.program.decisions import Decisions, fold
 from explorer.program.lowering import lower
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.windows import windows_of
 from explorer.selftest.case import Case

@@ -11,12 +11,13 @@ from explorer.graph.dtypes import dtype_name, parse_dtype
 from explorer.hardware import Cluster
 from explorer.hardware.cluster import MAX_GPUS
 from explorer.hardware.device_memory import default_budget
+from explorer.hardware.software import Software
 from explorer.pipeline.options import MAX_FORWARDS, MAX_STAGES, Pipeline
 from explorer.plan.pins import normalize_pins
 from explorer.plan.plan import MAX_GRAD_ACCUM, Request
 from explorer.plan.recipe import RECIPES, Recipe
 from explorer.program.optimizers import FUSED, OPTIMIZERS
-from explorer.program.pricing import EXPERT_IMBALANCE, StepSettings
+from explorer.program.settings import EXPERT_IMBALANCE, StepSettings
 from explorer.solver.milp.space import RECOMPUTE
 from explorer.units import parse_bytes
 
@@ -29,6 +30,7 @@ def checked(
     *,
     memory_budget: object,
     tf32: object,
+    fp8: object,
     recipe: object,
     recompute: object,
     pins: object,
@@ -39,6 +41,7 @@ def checked(
     grad_accum: object,
     compile: object,
     expert_imbalance: object,
+    software: object,
     pipeline: object,
     target: object,
     time_limit: object,
@@ -46,11 +49,18 @@ def checked(
 ) -> tuple[StepSettings, Request]:
     if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
         raise ExplorerError("solve() takes a graph from capture() or capture_hf(), and then a Cluster.")
-    for name, flag in {"compile": compile, "ema": ema, "offload": offload}.items():
+    for name, flag in {"compile": compile, "ema": ema, "offload": offload, "fp8": fp8}.items():
         if flag not in (True, False):
             raise ExplorerError(f"{name} must be True or False, not {shown(flag)}.")
     if tf32 not in (None, True, False):
         raise ExplorerError(f"tf32 must be True, False or None, not {shown(tf32)}.")
+    if not isinstance(software, Software | None):
+        raise ExplorerError(f'software takes an explorer.Software(attention="flash3", ...), not {shown(software)}.')
+    if software and software.needs_recipe and recipe is None:
+        raise ExplorerError(
+            f"Software({software.needs_recipe[0]}=...) changes a recipe's schedule, and a search makes its own. "
+            'Pass a recipe, such as recipe="fsdp", or leave that out.'
+        )
     if time_limit is not None and not as_float(time_limit) > 0:
         raise ExplorerError(f"time_limit must be a positive number of seconds, not {shown(time_limit)}.")
     imbalance = EXPERT_IMBALANCE if expert_imbalance is None else as_float(expert_imbalance)
@@ -68,7 +78,9 @@ def checked(
         expert_imbalance=imbalance,
         ema=bool(ema),
         offload=bool(offload),
-    )
+        fp8=bool(fp8),
+        software=software or Software(),
+    ).for_job(graph, cluster.gpu)
     budget = default_budget(cluster.gpu) if memory_budget is None else parse_bytes("memory_budget", memory_budget)
     if recompute is None:
         recompute = "none" if recipe else "auto"

@@ -16,7 +16,7 @@ from explorer.plan.plan import Plan, Request
 from explorer.plan.summary.nearest import nearest_of
 from explorer.plan.summary.rates import uses_tf32
 from explorer.plan.summary.verdict import PLAIN_RECIPES, is_as_good, is_compared
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.progress import progress
 from explorer.solver.rivals import named_recipes, state_bytes
 from explorer.solver.solve import solve_again, solve_request

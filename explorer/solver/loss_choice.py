@@ -14,7 +14,7 @@ from explorer.plan.candidate import Candidate, OutOfTime
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
 from explorer.program.instructions import Compute
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.solver.device_fit import DeviceFit
 from explorer.solver.rivals import state_bytes
 from explorer.solver.searches import search_for
@@ -81,7 +81,7 @@ class LossChoice:
 
         Chunks gain no more than the logits' memory would. Under torch.compile or in inference, that is unknown.
         """
-        if self.settings.compile or not first.graph.training:
+        if self.settings.fuses or not first.graph.training:
             return math.inf
         if first.graph.unchunked:
             return 0.0 if self._needs_chunks(first) else math.inf

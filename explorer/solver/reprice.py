@@ -9,7 +9,8 @@ from explorer.plan.plan import Plan
 from explorer.program.arrange import arrange
 from explorer.program.decisions import by_node, in_windows
 from explorer.program.lowering import lower
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import simulate
 from explorer.program.windows import windows_of
 from explorer.solver.baselines import ANY_BUDGET
@@ -20,7 +21,7 @@ def reprice(plan: Plan, cluster: Cluster, settings: StepSettings) -> Plan:
     """`cluster` has the plan's mesh. The result may be over the budget."""
     if plan.pipeline:
         raise ExplorerError("a pipeline's stages suit their own hardware. Solve it again, with the same cuts.")
-    graph = plan.graph
+    graph, settings = plan.graph, settings.for_job(plan.graph, cluster.gpu)
     if plan.recipe:
         request = replace(plan.request, memory_budget=ANY_BUDGET, recipe=plan.recipe, recompute="none")
         return solve_request(graph, cluster, settings, request)

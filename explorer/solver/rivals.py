@@ -11,7 +11,8 @@ from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.candidate import Candidate
 from explorer.plan.plan import Request
-from explorer.program.pricing import StepSettings, lasting_bytes
+from explorer.program.pricing import lasting_bytes
+from explorer.program.settings import StepSettings
 from explorer.solver.device_fit import DeviceFit
 from explorer.solver.milp.search import Search
 

@@ -8,7 +8,8 @@ from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.plan.pins import pinned_nodes
 from explorer.plan.plan import Request
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.solver.milp.search import Search
 from explorer.solver.milp.space import Space, space_of
 

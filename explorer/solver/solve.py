@@ -17,6 +17,7 @@ from explorer.fsdp2.solve import priced_recipe, search_recipes
 from explorer.graph import Graph
 from explorer.hardware import Cluster
 from explorer.hardware.device_memory import must_fit
+from explorer.hardware.software import Software
 from explorer.pauses import no_collection
 from explorer.pipeline.options import Pipeline
 from explorer.plan.candidate import Candidate, OutOfTime
@@ -24,7 +25,7 @@ from explorer.plan.plan import Plan, Request
 from explorer.plan.recipe import Recipe
 from explorer.plan.summary.rates import uses_tf32
 from explorer.program.decisions import fold
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.progress import progress
 from explorer.solver.arguments import checked
 from explorer.solver.device_fit import DeviceFit
@@ -45,6 +46,7 @@ def solve(
     *,
     memory_budget: float | str | None = None,
     tf32: bool | None = None,
+    fp8: bool = False,
     recipe: Recipe | str | None = None,
     recompute: str | None = None,
     pins: Mapping[str, Mapping[str, Any]] | None = None,
@@ -55,6 +57,7 @@ def solve(
     grad_accum: int = 1,
     compile: bool = False,
     expert_imbalance: float | None = None,
+    software: Software | None = None,
     pipeline: Pipeline | str | None = None,
     target: str = "explorer",
     time_limit: float | None = None,
@@ -66,6 +69,7 @@ def solve(
         memory_budget: Bytes, or a string such as "70GiB". By default the GPU's memory less a tenth and 2 GiB,
             and at least half of it. With that budget, the plan's `device_memory` fits the GPU too.
         tf32: Whether float32 matmuls, convolutions and attention use tf32. None reads torch's current setting.
+        fp8: Run linear layers' matmuls in float8 with dynamic scales, as torchao trains, where the GPU allows it.
         recipe: Price "ddp", "fsdp", "hsdp", "fsdp+tp", "zero1", "zero2" or a `Recipe` instead of searching.
         recompute: "auto" (a search's default), "none" (a recipe's), "selective" or "full".
         pins: A glob of parameter or node names to placements, as in `{"*.up_proj.weight": {"tp": "S(0)"}}`.
@@ -76,6 +80,7 @@ def solve(
         grad_accum: How many times a step runs the captured batch.
         compile: Price the local compute as torch.compile fuses it.
         expert_imbalance: Where experts are split, the tokens of the fullest rank over the mean. By default 1.2.
+        software: Price another stack's kernels and overlap, such as `Software(attention="flash3")`.
         pipeline: An axis, or a `Pipeline`, for stages along it. The graph is then one of `grad_accum` micro-batches.
         target: "fsdp2" searches only what stock PyTorch can run, for `plan.to_torch()`.
         time_limit: Seconds for the solver. When they run out, the best plan so far is returned, which may be a recipe.
@@ -97,6 +102,7 @@ def solve(
         cluster,
         memory_budget=memory_budget,
         tf32=tf32,
+        fp8=fp8,
         recipe=recipe,
         recompute=recompute,
         pins=pins,
@@ -107,6 +113,7 @@ def solve(
         grad_accum=grad_accum,
         compile=compile,
         expert_imbalance=expert_imbalance,
+        software=software,
         pipeline=pipeline,
         target=target,
         time_limit=time_limit,

@@ -17,7 +17,7 @@ from explorer.graph import Graph
 from explorer.graph.calls import is_random
 from explorer.plan.plan import Plan
 from explorer.program.blocking import without_overlap
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.sharding.layout import Layout
 from explorer.sharding.storable import in_mesh_order
 from explorer.training import local_counts

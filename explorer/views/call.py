@@ -9,7 +9,7 @@ from explorer.pipeline.options import Pipeline
 from explorer.plan.plan import Plan
 from explorer.plan.recipe import Recipe
 from explorer.plan.summary.batch import samples_in
-from explorer.program.pricing import EXPERT_IMBALANCE
+from explorer.program.settings import EXPERT_IMBALANCE
 from explorer.units import binary_unit, parse_bandwidth, parse_bytes
 
 _USUAL: dict[str, Any] = {

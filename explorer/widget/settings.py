@@ -37,7 +37,7 @@ class Settings:
         options = check_names(options)
         step, request = checked(graph, cluster, **options)
         follows_gpu = {"memory_budget": None} if options["memory_budget"] is None else {}
-        return cls(graph, cluster, cluster, options | vars(request) | vars(step) | follows_gpu)
+        return cls(graph, cluster, cluster, options | vars(request) | step.options | follows_gpu)
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -8,20 +8,32 @@ from explorer.hardware.catalogue import A100, CAPPED_H100, CATALOGUE, H100, buil
 from explorer.hardware.constants import FITTED, Kernels, Links
 from explorer.hardware.fitting import MATMUL_CONSTANTS, fit, fit_matmuls
 from tests.benchmarks import published
+from tests.benchmarks.steps import MIXTURES, step_times
 
 FOLDS = 5
 _PER_FAMILY = ("base", "hop", "efficiency", "flush")
-_NOT_SHARED = (*_PER_FAMILY, "switch_efficiency", "peer_link", "compute_slowdown")
+_NOT_SHARED = (*_PER_FAMILY, "switch_efficiency", "peer_link", "compute_slowdown", "overlap")
 # Where the fit to whole steps starts. Only what describes a GPU is fitted: nothing for a run, a model or a framework.
 _STEP_START = {
     "all:stream_efficiency": 0.85,
-    f"like {A100}:attention_efficiency": 0.6,
+    "all:host_collective": 200e-6,
+    "all:fp8_casts": 1.0,
+    "all:fp8_tensorwise": 1.1,
+    "links:overlap": 0.6,
     f"like {A100}:sustained": 0.9,
     f"like {H100}:sustained": 0.9,
+    f"like {H100}:grouped_efficiency": 0.8,
+    "like B200:sustained": 0.9,
     "MI300X:sustained": 0.9,
     f"{CAPPED_H100}:clock": 0.8,
-    "H100-96GB-HBM2e:clock": 0.9,
+    "beside flash3:cudnn": 0.9,
+    "beside flash3:flash2": 0.5,
+    "beside flash3:flash1": 0.3,
 }
+_CEILINGS = {key: 1 for key in _STEP_START if "fp8" not in key} | {
+    "all:stream_efficiency": 0.93,  # about what a plain copy reaches
+}
+_MIXTURE = 0.5  # a mixture's weight in the fit: one plan's published rate has risen by 77% between two releases
 
 
 def kernels(rows):
@@ -52,30 +64,16 @@ def links(rows):
     return _nested(fit(start, predict, rows.time_us, ceilings={key: 1 for key in start if "efficiency" in key}))
 
 
-def step_times(rows, catalogue):
-    """The rebuilt steps under other constants, to first order: each part scales with the rate that bounds it."""
-    times = []
-    for row in rows.itertuples():
-        old, new = row.kernels, catalogue[row.entry].kernels
-        attention = row.attention_ms * old.attention_efficiency / new.attention_efficiency
-        stream = row.stream_ms * old.stream_efficiency / new.stream_efficiency
-        matmul = row.matmul_ms * old.sustained / new.sustained
-        times.append((matmul + attention) * old.clock / new.clock + stream + row.communication_ms)
-    return times
-
-
 def steps(rows):
+    """A study's runs are alike, so together they count as the square root of their number."""
+
     def predict(values):
         return step_times(rows, build(FITTED | {"steps": _nested(values)}))
 
-    ceilings = dict.fromkeys(_STEP_START, 1) | {"all:stream_efficiency": 0.93}  # about what a plain copy reaches
-    found = fit(_STEP_START, predict, rows.step_time_ms, ceilings=ceilings, pull=0.25)
+    weights = rows.groupby("study").id.transform("size") ** -0.25 * np.where(rows.group == MIXTURES, _MIXTURE, 1)
+    weights *= ~rows.is_other_gpu
+    found = fit(_STEP_START, predict, rows.step_time_ms, ceilings=_CEILINGS, pull=0.1, weights=weights)
     return {name: {} for name in sorted(set(rows.entry))} | _nested(found)
-
-
-def studies(rows):
-    """Runs that one source published together on one GPU are alike, so they are left out together."""
-    return rows.groupby(["source_commit", "gpu"]).ngroup().to_numpy()
 
 
 def left_out(rows, part, predict, folds):

@@ -1,7 +1,6 @@
 """The published measurements in tests/data/measurements, and each row's prediction through the public interface."""
 
 import re
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +10,7 @@ import explorer
 from explorer.hardware.catalogue import CATALOGUE, find_gpu
 
 FOLDER = Path(__file__).parent.parent / "data" / "measurements"
+_CUDNN_FROM = "2025-10"  # torch 2.9, which prefers it on Hopper
 _RECOMPUTE = {"none": "none", "selective_op": "selective", "full": "full", "every_2nd_layer": "none"}
 
 
@@ -79,45 +79,22 @@ def rebuild(row, catalogue=CATALOGUE, graph=None):
     sizes = {"replicate": row.dp_replicate, "shard": row.dp_shard, "tp": row.tp}
     network = None if pd.isna(row.internode_gbit_per_node) else f"{row.internode_gbit_per_node}Gb/s"
     odd = [f"model.layers.{i}" for i in range(1, row.n_layers, 2)]
-    mesh = {name: size for name, size in sizes.items() if size > 1}
+    mesh, gpu = {name: size for name, size in sizes.items() if size > 1}, _gpu(row, catalogue)
+    has_cudnn = gpu.name == "B200" or (pd.notna(row.date) and row.date >= _CUDNN_FROM)
     return explorer.solve(
         graph,
-        explorer.Cluster(_gpu(row, catalogue), mesh, gpus_per_node=row.gpus_per_node, network=network),
+        explorer.Cluster(gpu, mesh, gpus_per_node=row.gpus_per_node, network=network),
         recipe=explorer.Recipe(
             reshard_after_forward=bool(row.reshard_after_forward),
             replicate=("replicate",) if row.dp_replicate > 1 else (),
             tensor_axis="tp" if row.tp > 1 else None,
+            chunked_loss="loss in" in row.notes and "chunks" in row.notes,
             checkpoint=odd if row.activation_checkpointing == "every_2nd_layer" else (),
         ),
         recompute=_RECOMPUTE[row.activation_checkpointing],
         compile=bool(row.compile),
         reduce_dtype=None if pd.isna(row.grad_reduce_dtype) else row.grad_reduce_dtype,
         grad_accum=row.grad_accum,
+        software=explorer.Software(attention="auto" if has_cudnn else "flash2"),
         memory_budget="1TiB",  # the run did fit, so no budget may refuse it
     )
-
-
-def parts_of(plan):
-    """The step in milliseconds, by what bounds each part of it, and the constants that priced it."""
-    parts = dict.fromkeys(("matmul", "attention", "stream"), 0.0)
-    for event in plan.simulation.events:
-        if not event.task.link:
-            op = plan.graph.nodes[event.instruction.node].op if event.task.kind == "compute" else ""
-            kind = next((kind for kind in parts if kind in op), "stream")
-            parts[kind] += 1e3 * event.task.time * (1 if event.section == "optimizer" else plan.settings.grad_accum)
-    return {f"{kind}_ms": time for kind, time in parts.items()} | {
-        "communication_ms": 1e3 * plan.step_time - sum(parts.values()),
-        "predicted": 1e3 * plan.step_time,
-        "peak_gib": plan.peak_memory / 2**30,
-        "entry": plan.cluster.gpu.name,
-        "kernels": plan.cluster.gpu.kernels,
-    }
-
-
-def steps(catalogue=CATALOGUE):
-    """Every published run, with the parts of its prediction. This takes minutes."""
-    rows, found = table("training_runs"), []
-    for row in rows.itertuples():
-        print(f"rebuilding {row.id}", file=sys.stderr, flush=True)
-        found.append(parts_of(rebuild(row, catalogue)))
-    return rows.join(pd.DataFrame(found))

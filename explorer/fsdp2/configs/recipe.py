@@ -11,7 +11,7 @@ from explorer.fsdp2.structure import structure_of
 from explorer.graph import Graph, ops
 from explorer.hardware import Cluster
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 
 AXES = REPLICATE, SHARD, CONTEXT, TENSOR = "dp_replicate", "dp_shard", "cp", "tp"  # accelerate's, outermost first
 BLOCKS = "each repeated block"

@@ -9,7 +9,7 @@ from explorer.plan.recipe import Recipe
 from explorer.plan.summary.context import contexts
 from explorer.plan.summary.experts import expert_axes
 from explorer.program.instructions import Compute, Convert
-from explorer.program.pricing import EXPERT_IMBALANCE
+from explorer.program.settings import EXPERT_IMBALANCE
 
 
 def refusal(plan: Plan, call: str = "to_torch()") -> str:

@@ -156,9 +156,8 @@ def _lone_layers(model: ModelStructure, paired: Styles, ranks: int, extent: Exte
         is_vocabulary = layer.is_embedding or (block is None and region_of(model, layer).ends_in_loss)
         if not (extent.vocabulary if is_vocabulary else extent.lone_layers):
             continue
-        if layer.weight.outputs[0].numel < _SMALL * largest[block] or not model.dims.factor(
-            layer.node, model.dims.batch
-        ):
+        has_samples = model.dims.batch_size == 1 or model.dims.factor(layer.node, model.dims.batch)
+        if layer.weight.outputs[0].numel < _SMALL * largest[block] or not has_samples:
             continue
         inputs, outputs = (layer.weight.shape[layer.dim(style)] for style in ("row", "column"))
         # A square layer that writes to the residual stream ends a pair, as an attention's output projection does.

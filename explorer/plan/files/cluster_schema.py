@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from explorer.hardware import GPU, Cluster
-from explorer.hardware.constants import Kernels, Links
+from explorer.hardware.constants import AttentionRate, Kernels, Links
 from explorer.hardware.network import COLLECTIVES, GroupSpan
 from explorer.hardware.timings import Timings
 from explorer.schema import (
@@ -32,11 +32,22 @@ def _constants(make: Callable[..., Any], keys: str, *, divisors: str, **later: F
     return record(make, **fields)
 
 
+_ATTENTION_RATE = _constants(
+    AttentionRate, "forward backward narrow wide prologue tail latency", divisors="forward backward narrow wide"
+)
 _KERNELS = _constants(
     Kernels,
     """launch clock sustained efficiency memory_efficiency write_cost tile_penalty prologue wave split throttle
     throttle_after attention_efficiency stream_efficiency host""",
     divisors="clock sustained efficiency memory_efficiency throttle_after attention_efficiency stream_efficiency",
+    fp8_efficiency=Field(_POSITIVE, default=0.85),
+    fp8_tensorwise=Field(_POSITIVE, default=1.15),
+    fp8_casts=Field(AMOUNT, default=1.0),
+    grouped_efficiency=Field(_POSITIVE, default=0.85),
+    streams_efficiency=Field(_POSITIVE, default=0.85),
+    chunk_efficiency=Field(_POSITIVE, default=1.0),
+    attention=Field(sequence(pair(TEXT, _ATTENTION_RATE)), default=()),
+    host_collective=Field(AMOUNT, default=100e-6),
 )
 _LINKS = _constants(
     Links,
@@ -45,6 +56,7 @@ _LINKS = _constants(
     tree_efficiency tree_hops compute_slowdown""",
     divisors="efficiency network_efficiency tree_efficiency",
     peer_link=Field(AMOUNT, default=0.0),
+    overlap=Field(number(0, 1), default=0.6),
 )
 _POINTS = sequence(pair(_POSITIVE, _POSITIVE))
 _TIMINGS = record(
@@ -65,6 +77,7 @@ _GPU = record(
     tf32_tflops=nullable(AMOUNT),
     fp16_tflops=nullable(AMOUNT),
     bf16_tflops=nullable(AMOUNT),
+    fp8_tflops=Field(nullable(AMOUNT), default=None),
     link=AMOUNT,
     network=AMOUNT,
     sms=INTEGER,

@@ -5,6 +5,7 @@ from typing import Any
 
 from explorer.errors import MAX_INT
 from explorer.hardware.cluster import MAX_GPUS
+from explorer.hardware.software import Software
 from explorer.pipeline.options import Pipeline
 from explorer.pipeline.schedules import MICRO_SECTIONS, Action
 from explorer.plan.baseline import Baseline, Change
@@ -14,7 +15,7 @@ from explorer.plan.files.program_schema import DECISIONS, PROGRAM
 from explorer.plan.pipelined import PipelinePlan, stage_plan
 from explorer.plan.plan import MAX_GRAD_ACCUM, Plan, Request
 from explorer.plan.recipe import Recipe
-from explorer.program.pricing import EXPERT_IMBALANCE, StepSettings
+from explorer.program.settings import EXPERT_IMBALANCE, StepSettings
 from explorer.schema import (
     AMOUNT,
     COUNT,
@@ -56,6 +57,7 @@ _RECIPE = record(
     no_sync=Field(either((bool, FLAG), otherwise=TEXT), default=False),
     reshard_after_backward=Field(FLAG, default=True),
     expert_axis=Field(_TEXTS, default=()),
+    expert_tensor_parallel=Field(FLAG, default=False),
     context_axis=Field(nullable(TEXT), default=None),
     context=Field(TEXT, default="all_gather"),
     chunked_loss=Field(FLAG, default=False),
@@ -73,6 +75,23 @@ _REQUEST = record(
     target=TEXT,
     pipeline=Field(nullable(_PIPELINE), default=None),
 )
+_SOFTWARE = record(
+    Software,
+    attention=TEXT,
+    fused_ops=FLAG,
+    fused_loss=FLAG,
+    fused_dispatch=FLAG,
+    fused_context=FLAG,
+    expert_streams=FLAG,
+    overlap_data=FLAG,
+    overlap_tensor=FLAG,
+    overlap_experts=FLAG,
+    flat_buffers=FLAG,
+    regather=FLAG,
+    fp8_scaling=TEXT,
+    fp8_gather=FLAG,
+    fp8_experts=FLAG,
+)
 _SETTINGS = record(
     StepSettings,
     tf32=FLAG,
@@ -83,6 +102,9 @@ _SETTINGS = record(
     expert_imbalance=Field(number(1, MAX_GPUS), default=EXPERT_IMBALANCE),
     ema=Field(FLAG, default=False),
     offload=Field(FLAG, default=False),
+    fp8=Field(FLAG, default=False),
+    software=Field(_SOFTWARE, default=Software()),
+    fp8_layers=Field(Schema(sorted, lambda data: frozenset(_TEXTS.decode(data))), default=frozenset()),
 )
 _BASELINE = record(
     Baseline,

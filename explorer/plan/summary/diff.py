@@ -213,7 +213,7 @@ def _settings_change(plan: Plan, other: Plan, gain: float) -> Change:
             f"{cluster.gpus_per_node} GPUs a node",
             f"network {cluster.node_network * 8e-9:g} Gb/s" * has_network,
             f"link {(cluster.link or cluster.gpu.link) / 1e9:g} GB/s",
-            *(f"{name}={value}" for name, value in (vars(each.settings) | cluster.host).items()),
+            *(f"{name}={value}" for name, value in (each.settings.options | cluster.host).items()),
         ]
 
     pairs = [(old, new) for old, new in zip(settings(plan), settings(other), strict=True) if old != new]

@@ -8,7 +8,7 @@ from explorer.pipeline.schedules import in_flight
 from explorer.plan.pipelined import PipelinePlan, assembled
 from explorer.plan.plan import Request
 from explorer.plan.summary.stages import SCHEDULE_NAMES
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.solver.notes import job_notes
 from explorer.solver.pipeline.search import PipelineSearch, Staged
 from explorer.units import format_bytes

@@ -25,7 +25,7 @@ from explorer.plan.pipelined import Arrangement, with_late_weights
 from explorer.plan.plan import Request
 from explorer.program.accumulation import saved_bytes
 from explorer.program.footprint import Footprint, cached_bytes
-from explorer.program.pricing import StepSettings
+from explorer.program.settings import StepSettings
 from explorer.sharding.layout import ranks
 from explorer.solver.device_fit import DeviceFit
 from explorer.solver.loss_choice import LossChoice

@@ -15,7 +15,8 @@ from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Request
 from explorer.program.accumulation import saved_bytes
 from explorer.program.decisions import by_node, fold, in_windows
-from explorer.program.pricing import Pricer, StepSettings
+from explorer.program.pricing import Pricer
+from explorer.program.settings import StepSettings
 from explorer.program.windows import Window, windows_of
 from explorer.solver.milp.search import Search, lowered
 from explorer.solver.searches import search_for

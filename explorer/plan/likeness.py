@@ -1,0 +1,5 @@
+"""Which published runs are like a plan."""
+
+
+def traits_of(plan):
+    return ()
