@@ -17,7 +17,7 @@ from explorer.plan.summary.tables import sweep_table as sweep_table
 from explorer.runtime.replay.run_file import save_run as save_run
 from explorer.solver.baselines import baselines_of as baselines_of
 from explorer.solver.baselines import headline_baselines as headline_baselines
-from explorer.solver.baselines import with_tf32_flipped as with_tf32_flipped
+from explorer.solver.baselines import toggled as toggled
 from explorer.solver.explain import explain as explain
 from explorer.solver.reprice import reprice as reprice
 from explorer.traces.compare import Comparison as Comparison

@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from explorer.plan.plan import Plan
 
 _CAPTURE = ("seq_len", "param_dtype", "compute_dtype", "padded", "packed", "lora", "quantize", "images")
-_SOLVE = (
-    "memory_budget tf32 recipe recompute optimizer ema offload reduce_dtype compile expert_imbalance target time_limit"
-).split()
+_SOLVE = """memory_budget tf32 fp8 recipe recompute optimizer ema offload reduce_dtype compile expert_imbalance target
+    time_limit""".split()
 _PIPELINE = ("schedule", "stages_per_rank", "cuts")
 
 
@@ -37,6 +36,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reduce-dtype", help="in which gradients are reduced (default: as they are computed)")
     parser.add_argument("--memory-budget", help="per GPU, such as 20GiB (default: the GPU's memory less a reserve)")
     parser.add_argument("--tf32", action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--fp8", action="store_true", help="linear layers' matmuls in float8, as torchao trains")
     parser.add_argument("--recipe", help="price ddp, fsdp, hsdp, fsdp+tp, zero1 or zero2 instead of searching")
     parser.add_argument("--recompute", help="auto, none, selective or full")
     parser.add_argument("--optimizer", help="adamw (the default), adam, sgd, adagrad, adafactor, adamw8bit or muon")

@@ -48,6 +48,7 @@ def add_parser(commands: Any) -> None:
 def _replay(args: argparse.Namespace) -> int:
     from explorer.runtime.launch.torchrun import torchrun_rank, under_torchrun
     from explorer.runtime.launch.watchdog import TIMEOUT
+    from explorer.runtime.replay.model_check import is_exact
     from explorer.runtime.replay.start import replay_as_rank, run_on_gpus, seconds
 
     timeout = TIMEOUT if args.timeout is None else seconds("--timeout", args.timeout)
@@ -69,10 +70,7 @@ def _replay(args: argparse.Namespace) -> int:
     print(f"Wrote {path}, which explorer.load() opens.")
     if args.report:
         print(f"Wrote {run.to_html(args.report)}")
-    plan = run.plan
-    dtypes = {node.dtype for node in plan.graph.nodes} | {plan.settings.reduce_dtype}
-    exact = not dtypes & {"float16", "bfloat16"} and (run.device == "CPU" or not plan.tf32)
-    if exact and (run.max_error or 0) > MAX_CHECK_ERROR:
+    if is_exact(run.plan, run.device == "CPU") and (run.max_error or 0) > MAX_CHECK_ERROR:
         print(f"error: the check failed: the error is over {MAX_CHECK_ERROR}.", file=sys.stderr)
         return 1
     return 0

@@ -1,27 +1,18 @@
-"""How far off a predicted step usually is, and where it has no measurement behind it."""
+"""Where a predicted step has no measurement behind it."""
 
 from collections import defaultdict
 
 from explorer.graph import Graph
 from explorer.hardware.cluster import Cluster
 from explorer.hardware.compute import kernel_time
-from explorer.hardware.constants import FITTED
 from explorer.hardware.host import host_wait, whole_work
+from explorer.hardware.published import PUBLISHED
 from explorer.hardware.work import Work
 from explorer.notes import Note
 
 _NOTABLE = 0.05  # of the compute
 _HOST_BOUND = 0.2
 _ALIGNMENT = 8  # elements of a 16-bit row, for cuBLAS's fastest kernels
-
-
-def typical_step_error(cluster: Cluster) -> float:
-    """The median relative error on published steps that were left out of the fit. docs/accuracy.md has the table.
-
-    Unless both steps and matmuls were measured on the GPU, and the network is known, it is their 90th percentile.
-    """
-    checked = {"steps", "matmul bfloat16"} <= set(cluster.gpu.measured) and not cluster.network_is_assumed
-    return FITTED["step_error"]["median" if checked else "p90"]
 
 
 def extrapolations(graph: Graph, cluster: Cluster, stages: int = 1) -> list[Note]:
@@ -102,7 +93,7 @@ def _about_links(cluster: Cluster) -> list[Note]:
                 "link_extrapolated",
             )
         )
-    most = max([FITTED["step_error"]["most_gpus"], *(timings.span.ranks for timings in gpu.timings)])
+    most = max([*(run.gpus for run in PUBLISHED), *(timings.span.ranks for timings in gpu.timings)])
     if cluster.n_gpus > most:
         notes.append(
             Note(

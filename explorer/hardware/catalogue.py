@@ -42,6 +42,7 @@ _ENTRIES = (
 )
 # Their float8 rate is twice their 16-bit one.
 _WITH_FP8 = re.compile(r"L4|H[12]00|G?B200|RTX-[45]090|MI300X")
+_PLAIN_COPY = 0.93  # about the share of the bandwidth that a large one reaches
 _BESIDE_FLASH3 = {"flex": 0.5}  # assumed
 _OLDER_ON_BLACKWELL = 0.7  # assumed: those kernels' share of the peak, beside their share on Hopper
 _RUNS_LIKE = {"H100-96GB-HBM2e": CAPPED_H100}  # its published runs are no faster
@@ -65,7 +66,8 @@ def build(fitted: dict[str, Any]) -> dict[str, GPU]:
     """The catalogue with these fitted constants."""
     steps, catalogue = fitted["steps"], {}
     for gpu, _, matmuls_like, family in _ENTRIES:
-        kernels = fitted["kernels"].get(matmuls_like, {}) | fitted["others"].get("all", {})
+        kernels = {"stream_efficiency": _PLAIN_COPY} | fitted["kernels"].get(matmuls_like, {})
+        kernels |= fitted["others"].get("all", {})
         kernels |= fitted["others"].get(f"like {matmuls_like}", {})
         like = "B200" if matmuls_like == "B200" else family
         kernels |= steps.get("all", {}) | steps.get(f"like {like}", {})

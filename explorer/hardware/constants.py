@@ -40,7 +40,7 @@ class Kernels:
     # Beside a bfloat16 matmul's share of its peak.
     fp8_efficiency: float = 0.85  # with a scale for each row
     fp8_tensorwise: float = 1.15  # and beside that, with one scale
-    grouped_efficiency: float = 0.85  # of `torch._grouped_mm`
+    grouped_efficiency: float = 0.8  # of `torch._grouped_mm`
     streams_efficiency: float = 0.85  # of a matmul for each expert, on several streams
     chunk_efficiency: float = 1.0  # of the kernels of a chunked loss
     # Everything else.
@@ -48,6 +48,7 @@ class Kernels:
     attention_efficiency: float = 0.55  # FlashAttention-2's in a step, where that table is empty
     fp8_casts: float = 1.0  # the traffic of fused casts, over the least that they need
     stream_efficiency: float = 0.85
+    compiled_efficiency: float = 1.0  # of the kernels that torch.compile writes, beside that
     host: float = 10e-6  # to issue one op from Python
     host_collective: float = 100e-6  # and a collective of activations, through the wrappers of a parallel layer
 

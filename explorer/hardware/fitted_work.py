@@ -6,10 +6,9 @@ from explorer.caches import cached
 from explorer.graph import Graph, ops
 from explorer.hardware.cluster import Cluster
 from explorer.hardware.compute import kernel_time
-from explorer.hardware.constants import FITTED
 from explorer.hardware.host import host_wait, whole_work
 
-UNFITTED_ERROR: float = FITTED["step_error"]["p90"]  # assumed: no measurement says how far off other work is
+_MATMULS = {ops.short_name(op) for op in (ops.MATMUL, ops.EXPERT_MATMUL)}
 _LEAST_FITTED = 0.25  # of the kernels' time, in bfloat16 matmuls and attention
 _MOST_OTHER = 0.05  # in other arithmetic
 _MOST_HOST_WAIT = 0.2
@@ -17,13 +16,13 @@ _MOST_HOST_WAIT = 0.2
 
 @cached(keep=8)
 def is_like_fitted(graph: Graph, cluster: Cluster) -> bool:
-    """They train all weights of a dense transformer in bfloat16, with fused attention and work enough for each GPU."""
+    """They train all weights of a transformer in bfloat16, with fused attention and work enough for each GPU."""
     trained = sum(graph.nodes[p.node].outputs[0].numel for p in graph.parameters.values() if p.has_gradient)
     if not graph.training or trained <= graph.n_parameters / 2:
         return False
     times: dict[str, float] = defaultdict(float)
     for work, count in whole_work(graph, False)[0].items():
-        fitted = work.dtype == "bfloat16" and (work.kind == "attention" or work.op == ops.short_name(ops.MATMUL))
+        fitted = work.dtype == "bfloat16" and (work.kind == "attention" or work.op in _MATMULS)
         times[work.kind if fitted or not work.flops else "other"] += count * kernel_time(cluster.gpu, work, True)
     whole = sum(times.values())
     return (

@@ -8,23 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer import deferred
-from explorer.caches import cached
-from explorer.graph import Graph, Node, ops
+from explorer.graph import Graph, Node
 from explorer.hardware import Cluster
-from explorer.hardware.accuracy import typical_step_error
-from explorer.hardware.fitted_work import UNFITTED_ERROR, is_like_fitted
+from explorer.hardware.fitted_work import is_like_fitted
+from explorer.hardware.published import PublishedRun, runs_like, typical_step_error
 from explorer.notes import Note
 from explorer.pipeline.options import Pipeline
 from explorer.plan.baseline import Baseline
 from explorer.plan.recipe import Recipe
+from explorer.plan.traits import traits_of
 from explorer.program.blocking import without_overlap
 from explorer.program.decisions import FoldedDecisions
 from explorer.program.footprint import Footprint, footprint_of
-from explorer.program.instructions import Compute, Convert, Program
+from explorer.program.instructions import Convert, Program
 from explorer.program.offload import host_memory
 from explorer.program.settings import StepSettings
 from explorer.program.simulator import Event, Simulation, simulate
-from explorer.sharding.context import splits_context
 from explorer.sharding.layout import Layout
 
 if TYPE_CHECKING:
@@ -185,13 +184,23 @@ class Plan:
             options["recipe"] = None
         return options
 
+    @cached_property
+    def traits(self) -> tuple[str, ...]:
+        """Which of experts, a pipeline, a split context, fp8 and the like it has."""
+        return traits_of([(stage.graph, stage.program) for stage in self.stage_plans], self.settings)
+
+    @cached_property
+    def similar_runs(self) -> tuple[PublishedRun, ...]:
+        """The published runs with the same traits, each with the error of a fit that left it out. There may be none."""
+        return runs_like(self.traits, self.cluster) if is_like_fitted(self.graph, self.stage_plans[0].cluster) else ()
+
     @property
     def typical_error(self) -> float:
-        """The relative error that predicted step times like this one have had against published runs.
+        """The median relative error of the step times predicted for `similar_runs`.
 
-        For work unlike those runs it is assumed, and is their 90th percentile.
+        With none it is assumed, and is the 90th percentile of all published runs.
         """
-        return typical_step_error(self.cluster) if is_like_published(self) else UNFITTED_ERROR
+        return typical_step_error(self.cluster, self.similar_runs)
 
     def layout(self, source: int) -> Layout:
         """How a parameter, buffer or input is stored, by its node."""
@@ -284,19 +293,3 @@ class Plan:
             with suppress(ImportError):
                 baselines = tuple(deferred.headline_baselines(self))
         return deferred.headline_text(self, baselines or ())
-
-
-@cached()
-def is_like_published(plan: Plan) -> bool:
-    """No step that the costs were fitted to has a pipeline, packs its rows, or splits attention's sequence.
-
-    Nor does any offload, or have an optimizer that communicates.
-    """
-    if plan.pipeline or plan.settings.offload or plan.settings.optimizer in ("muon", "adafactor"):
-        return False
-    program, nodes = plan.program, plan.graph.nodes
-    runs = (run for run in program.forward if isinstance(run, Compute) and nodes[run.node].op == ops.ATTENTION)
-    return is_like_fitted(plan.graph, plan.cluster) and not any(
-        "documents" in nodes[run.node].args or splits_context(nodes[run.node], (program.buffers[run.inputs[0]].layout,))
-        for run in runs
-    )

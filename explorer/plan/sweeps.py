@@ -56,7 +56,7 @@ class Sweep(Sequence[Plan]):
         return deferred.report_page(self, self._compared(), framed=True).notebook_html()
 
     def _compared(self) -> list[list[Compared]]:
-        """What a report shows: the plans with their baselines, in a row for each tf32 setting."""
+        """What a report shows: the plans with their baselines, in a row for each setting of the toggles."""
         return [_with_baselines(self.plans, len(self))]
 
     def __repr__(self) -> str:
@@ -67,8 +67,12 @@ class Frontier(Sweep):
     """Plans for rising budgets, from the least memory that any plan needs. None is slower than the one before."""
 
     def _compared(self) -> list[list[Compared]]:
-        flipped = (deferred.with_tf32_flipped(plan) for plan in self.plans)
-        return [*super()._compared(), _with_baselines(flipped, len(self))]
+        toggled = []
+        with progress("Solving for the toggles", len(self)) as bar:
+            for plan in self.plans:
+                toggled.append(deferred.toggled(plan))
+                bar.advance()
+        return [_with_baselines(row, len(self)) for row in zip(*toggled, strict=True)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -56,7 +56,9 @@ class KernelPrices:
         if node.op in ops.CHUNKED_LOSSES:
             return ChunkedLoss(node, inputs).time(gpu, tf32)
         if part := self._fused.get(node.id):
-            time = kernel_time(gpu, part.work(node, inputs, outputs), False)
+            work, is_compiled = part.work(node, inputs, outputs), self.settings.compile and not gpu.synchronous
+            nbytes = work.nbytes / (gpu.kernels.compiled_efficiency if is_compiled else 1)
+            time = kernel_time(gpu, work._replace(nbytes=nbytes), False)
             return time + wait if part.launches else time - gpu.kernels.launch
         work, casts = work_of(node, inputs, outputs), 0.0
         if work.attention:

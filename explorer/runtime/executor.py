@@ -15,6 +15,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph, ops
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
+from explorer.graph.fp8 import fp8_roles
 from explorer.plan.plan import Plan
 from explorer.program.instructions import (
     BLOCKING,
@@ -42,6 +43,7 @@ from explorer.runtime.host import to_device, to_host, wait_for
 from explorer.runtime.kernels.compiled import CompiledRegion, with_regions
 from explorer.runtime.kernels.context import ContextRank
 from explorer.runtime.kernels.dispatch import Kernel, Local, kernel_for
+from explorer.runtime.kernels.fp8 import Fp8
 from explorer.runtime.kernels.indices import OutOfRangeError, explained, reads_indices
 from explorer.runtime.kernels.optimizers import Optimizer, WeightShard
 from explorer.runtime.kernels.randomness import random_kernel
@@ -88,6 +90,7 @@ class Executor:
         fake_peers: No other rank exists. Background work then runs in line, so as not to disturb the kernels' times.
 
     Args:
+        draw_as_one_device: Random ops and float8 scales are those of one device, so that a check can be tight.
         real_labels: A label outside the classes is an error.
         supervised: An exception on one rank ends them all. Otherwise CPU ranks raise together for a bad index.
         whole: For a stage, the graph that it is cut from. Random ops draw as they would there.
@@ -135,6 +138,7 @@ class Executor:
         self._background = {s: background(device, s) for s in self.streams if s != BLOCKING and not fake_peers}
         in_tiles = (self.graph.nodes[i.node] for i in instructions if isinstance(i, Compute) and self._place(i))
         self._needing_lse = {self.graph.producer[n.operand("lse").id].id for n in in_tiles if "lse" in n.args}
+        self._fp8 = fp8_roles(self.graph, plan.settings.fp8_layers)
         self._kernels = {
             i.node: self._kernel(i, draw_as_one_device, real_labels) for i in instructions if isinstance(i, Compute)
         }
@@ -144,12 +148,11 @@ class Executor:
         parts = (self.program.forward, *self.program.backward_parts.values())
         sections = parts if plan.settings.compile else ()
         self._compiled = {
-            id(part): with_regions(part, self.graph, self._kernels, self.box, on_cpu) for part in sections
+            id(part): with_regions(part, self.graph, self._kernels, self.box, on_cpu, self._fp8) for part in sections
         }
         looks_up = any(isinstance(i, Compute) and reads_indices(self.graph.nodes[i.node]) for i in self.program.forward)
         together = looks_up and on_cpu and not supervised and plan.cluster.n_gpus > 1
-        own_axes = [axis for axis, size in enumerate(plan.cluster.shape) if size > 1]
-        self._failing_group = group_along(mesh, own_axes, BLOCKING) if together else None
+        self._failing_group = group_along(mesh, _own_axes(plan), BLOCKING) if together else None
 
     def box(self, buffer: int) -> Box:
         value, layout, *_ = self.program.buffers[buffer]
@@ -168,9 +171,13 @@ class Executor:
 
     def _kernel(self, instruction: Compute, draw_as_one_device: bool, real_labels: bool) -> Kernel:
         node = self.graph.nodes[instruction.node]
-        share = partial(self.streams[BLOCKING].stack, instruction.exchange) if instruction.exchange else None
+        float8 = Fp8.on(self.device, self._fp8[node.id]) if node.id in self._fp8 else None
+        sharing = _own_axes(self.plan) if float8 and draw_as_one_device else instruction.exchange
+        share = partial(self.streams[BLOCKING].stack, sharing) if sharing else None
         inputs, outputs = ([self.box(b) for b in buffers] for buffers in (instruction.inputs, instruction.outputs))
-        local = Local(inputs, outputs, share, real_labels, self._place(instruction), node.id in self._needing_lse)
+        local = Local(
+            inputs, outputs, share, real_labels, self._place(instruction), node.id in self._needing_lse, float8
+        )
         if is_random(node):
             if self._ids:
                 origin = None if node.origin is None else self._ids.get(self.graph.nodes[node.origin].name)
@@ -421,9 +428,15 @@ def _replicas_of(plan: Plan) -> dict[int, tuple[int, ...]]:
     return replicas | {i.node: i.synchronized for i in instructions if isinstance(i, Compute) and i.synchronized}
 
 
+def _own_axes(plan: Plan) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(plan.cluster.shape) if size > 1)
+
+
 def _axes_of(plan: Plan) -> dict[int, set[tuple[int, ...]]]:
     """By stream, the axes of its collectives."""
     axes = {BLOCKING: set(_replicas_of(plan).values())}
+    if plan.settings.fp8_layers and _own_axes(plan):
+        axes[BLOCKING].add(_own_axes(plan))
     for i in plan.program.forward + plan.program.backward + plan.program.optimizer:
         if isinstance(i, Compute | Convert | Update):
             axes.setdefault(getattr(i, "stream", BLOCKING), set()).update(t.axes for t in i.tasks if t.link and t.axes)

@@ -48,6 +48,7 @@ CASES = (
     Case("tf32", replay, Transformer, "fsdp", settings=StepSettings(tf32=True)),
     Case("bfloat16", replay, Transformer, "fsdp+tp", "bfloat16"),
     Case("float16", replay, Transformer, "fsdp", "float16"),
+    Case("fp8", replay, Transformer, "fsdp+tp", "bfloat16", StepSettings(fp8=True)),
     Case("autocast", replay, Autocast, "ddp"),
     Case("float64", replay, Transformer, 2, "float64"),
     Case("convolution", replay, ConvNet, 0),

@@ -21,7 +21,7 @@ from explorer.selftest.plans import batch_for, planned
 from explorer.training.parallelize import parallelize
 
 _EXACT = 1e-4
-_ROUNDED = {"bfloat16": 1e-1, "float16": 2e-2, "tf32": 2e-2}  # both sides round, and in another order
+_ROUNDED = {"bfloat16": 1e-1, "float16": 2e-2, "tf32": 2e-2, "fp8": 2e-1}  # both sides round, in another order
 _FEW_RANKS = 4
 _STEPS = 3
 
@@ -42,6 +42,7 @@ def collectives_of(plan: Plan) -> set[tuple[str, int]]:
 def _judged(case: Case, plan: Plan, device: torch.device, error: float) -> list[Finding]:
     types = {node.dtype for node in plan.graph.nodes} | {plan.settings.reduce_dtype}
     types |= {"tf32"} if plan.tf32 and device.type == "cuda" else set()
+    types |= {"fp8"} if plan.fp8 else set()
     growth = max(plan.cluster.n_gpus / _FEW_RANKS, 1) ** 0.5  # a sum over ranks is rounded at each of them
     limit = max(growth * _ROUNDED[name] if name in _ROUNDED else _EXACT for name in types)
     used = collectives_of(plan)

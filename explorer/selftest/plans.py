@@ -11,6 +11,7 @@ from explorer.capture.trace import capture
 from explorer.fsdp2.solve import priced_recipe
 from explorer.fsdp2.stages import StageRecipe
 from explorer.graph import Graph
+from explorer.graph.fp8 import fp8_layers
 from explorer.hardware import Cluster
 from explorer.pipeline.cuts import named_cuts
 from explorer.pipeline.options import Pipeline
@@ -52,6 +53,8 @@ def planned(case: Case, cluster: Cluster) -> tuple[Subject, Plan]:
     torch.manual_seed(0)
     model = case.model()
     graph = capture(model, batch_for(model, cluster), compute_dtype=case.dtype)
+    if case.settings.fp8:  # a device without it emulates
+        case = replace(case, settings=replace(case.settings, fp8_layers=fp8_layers(graph)))
     recipe = None if isinstance(case.layout, int) else case.layout
     request = Request(
         memory_budget=cluster.gpu.memory, recipe=recipe, recompute=case.recompute, pins={}, exhaustive=False

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 from explorer.caches import cached
 from explorer.errors import ExplorerError
@@ -93,7 +94,7 @@ def recipe_plans(plan: Plan, only: str | None = None) -> Iterator[Plan]:
                 yield priced
 
 
-@cached(keep=24)  # all of them, on both sides of the tf32 toggle
+@cached(keep=48)  # all of them, on both sides of each toggle
 def _recipe_plan(graph: Graph, cluster: Cluster, settings: StepSettings, recipe: str, recompute: str) -> Plan | None:
     """None if the recipe does not apply to this model."""
     request = Request(memory_budget=ANY_BUDGET, recipe=recipe, recompute=recompute, pins={}, exhaustive=False)
@@ -102,15 +103,22 @@ def _recipe_plan(graph: Graph, cluster: Cluster, settings: StepSettings, recipe:
     return None
 
 
-def with_tf32_flipped(plan: Plan) -> Plan:
+def toggled(plan: Plan) -> list[Plan]:
+    """The plan under each setting of tf32, and of fp8 where that can change it. Its own setting comes first."""
+    has_fp8 = replace(plan.settings, fp8=True).for_job(plan.graph, plan.cluster.gpu).fp8_layers
+    plans = [plan, *([_flipped(plan, "fp8")] if has_fp8 else [])]
+    return [each for plan in plans for each in (plan, _flipped(plan, "tf32"))]
+
+
+def _flipped(plan: Plan, toggle: Literal["tf32", "fp8"]) -> Plan:
     """At the same budget. If that can't be solved, the plan stays as it is and says why."""
-    if not uses_tf32(plan.graph):
+    if toggle == "tf32" and not uses_tf32(plan.graph):
         flipped = replace(plan, settings=replace(plan.settings, tf32=not plan.tf32))
         if isinstance(flipped, PipelinePlan):
             stages = tuple(replace(stage, settings=flipped.settings) for stage in plan.stage_plans)
             return replace(flipped, stage_plans=stages)
         return flipped
     with suppress(ExplorerError):
-        return solve_again(plan, tf32=not plan.tf32)
-    note = Note("No plan was found for the other tf32 setting at this budget.", "tf32_unsolved")
-    return replace(plan, notes=(*plan.notes, note))
+        return solve_again(plan, **{toggle: not getattr(plan, toggle)})
+    text = f"No plan was found for the other {toggle} setting at this budget."
+    return replace(plan, notes=(*plan.notes, Note(text, "tf32_unsolved" if toggle == "tf32" else "fp8_unsolved")))

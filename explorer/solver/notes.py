@@ -18,6 +18,7 @@ from explorer.plan.summary.accumulation import accumulation_notes
 from explorer.plan.summary.sentence import listed
 from explorer.program.accumulation import counted_events
 from explorer.program.instructions import Compute, Convert
+from explorer.program.settings import StepSettings
 from explorer.program.simulator import Event, Simulation
 from explorer.sharding.signature import rule_for
 from explorer.solver.device_fit import DeviceFit
@@ -49,6 +50,21 @@ def job_notes(graph: Graph, cluster: Cluster, budget: int, stages: Sequence[Cand
     unknown = {note.text.split()[0]: note for stage in stages for note in _unknown_ops(stage.graph, stage.simulation)}
     notes = [*unknown.values(), *_graph_notes(graph, cluster)]
     return notes + _hardware_notes(graph, cluster, ranks) + _budget_notes(cluster, budget)
+
+
+def settings_notes(cluster: Cluster, settings: StepSettings, is_recipe: bool) -> list[Note]:
+    notes = []
+    if settings.fp8 and not settings.fp8_layers:
+        why = "it takes an nn.Linear with features in multiples of 16, other than an output head or a router"
+        why = why if cluster.gpu.fp8_tflops else f"the {cluster.gpu.name} has no float8 matmuls"
+        notes.append(Note(f"fp8 changes nothing here: {why}.", "fp8_no_effect"))
+    elif settings.fp8 and is_recipe and not settings.fuses and settings.software.fp8_scaling != "delayed":
+        text = "Without torch.compile, torchao's casts take longer than float8 saves. Pass compile=True."
+        notes.append(Note(text, "fp8_eager"))
+    if settings.software.changes:
+        text = f"This is priced for {settings.software}. Replays, parallelize() and to_torch() do not run that."
+        notes.append(Note(text, "other_software"))
+    return notes
 
 
 def _graph_notes(graph: Graph, cluster: Cluster) -> list[Note]:

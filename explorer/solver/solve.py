@@ -31,7 +31,7 @@ from explorer.solver.arguments import checked
 from explorer.solver.device_fit import DeviceFit
 from explorer.solver.infeasible import infeasible
 from explorer.solver.loss_choice import LossChoice
-from explorer.solver.notes import notes_for
+from explorer.solver.notes import notes_for, settings_notes
 from explorer.solver.pipeline.result import pipeline_plan
 from explorer.solver.pipeline.search import pipeline_estimate
 from explorer.solver.rivals import Rivals
@@ -155,6 +155,7 @@ def solve_request(
             raise ExplorerError(
                 f"the solver found no plan within time_limit={time_limit} s. Raise the limit, or price a recipe."
             ) from None
+        notes = notes_for(best.graph, device, request.memory_budget, best, settings.grad_accum)
         plan = Plan(
             graph=best.graph,
             cluster=cluster,
@@ -165,7 +166,7 @@ def solve_request(
             exposed_comm_time=best.simulation.exposed_comm_time,
             peak_memory=best.peak,
             gap=best.gap,
-            notes=notes_for(best.graph, device, request.memory_budget, best, settings.grad_accum),
+            notes=(*notes, *settings_notes(cluster, settings, best.recipe is not None)),
             recipe=best.recipe,
             decisions=fold(best.graph, best.windows, best.decisions),
         )

@@ -72,7 +72,7 @@ def parallelize(
         plan_checks.check_tf32(plan.tf32)
         check_host_room(plan.programs[0].host_bytes)
     orders = plan.orders if isinstance(plan, PipelinePlan) else ()
-    mark = f"the plan {digest((list(map(_outline, plan.programs)), orders)):x}"
+    mark = f"the plan {digest((list(map(_outline, plan.programs)), orders, sorted(plan.settings.fp8_layers))):x}"
     ranks.require_same("the plan", mark, "Solve once, save the plan, and load that file on every rank.")
     model, plan, weights = as_loaded(model, plan, ranks, checkpoint, transforms, fresh)
     with ranks.together():

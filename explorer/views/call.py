@@ -5,6 +5,7 @@ from typing import Any
 
 from explorer.hardware import GPU, Cluster
 from explorer.hardware.catalogue import CATALOGUE
+from explorer.hardware.software import Software
 from explorer.pipeline.options import Pipeline
 from explorer.plan.plan import Plan
 from explorer.plan.recipe import Recipe
@@ -18,6 +19,8 @@ _USUAL: dict[str, Any] = {
     "optimizer": "adamw",
     "ema": False,
     "offload": False,
+    "fp8": False,
+    "software": Software(),
     "reduce_dtype": None,
     "grad_accum": 1,
     "expert_imbalance": EXPERT_IMBALANCE,
@@ -45,13 +48,13 @@ def _is_typed(gpu: GPU) -> bool:
     return CATALOGUE.get(gpu.name) == gpu or GPU(**_arguments(gpu)) == gpu
 
 
-def _arguments(value: GPU | Cluster | Recipe | Pipeline) -> dict[str, Any]:
-    """Those that differ from their defaults. A GPU's keywords are for the catalogue and for calibrations."""
+def _arguments(value: GPU | Cluster | Recipe | Pipeline | Software) -> dict[str, Any]:
+    """Those that differ from their defaults. A GPU's other keywords are for the catalogue and for calibrations."""
     return {
         name: getattr(value, name)
         for name, parameter in inspect.signature(type(value)).parameters.items()
         if getattr(value, name, parameter.default) != parameter.default
-        and not (isinstance(value, GPU) and parameter.kind is parameter.KEYWORD_ONLY)
+        and not (isinstance(value, GPU) and parameter.kind is parameter.KEYWORD_ONLY and name != "fp8_tflops")
     }
 
 
@@ -72,7 +75,7 @@ def _source(value: Any) -> str:
         return repr(value.name)
     if isinstance(value, Pipeline) and value == Pipeline(value.axis):
         return repr(value.axis)
-    if not isinstance(value, GPU | Cluster | Recipe | Pipeline):
+    if not isinstance(value, GPU | Cluster | Recipe | Pipeline | Software):
         return repr(value)
     arguments = [f"{name}={_source(_with_unit(name, given))}" for name, given in _arguments(value).items()]
     return f"explorer.{type(value).__name__}({', '.join(arguments)})"

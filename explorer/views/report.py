@@ -1,5 +1,6 @@
 """The report of a plan, a frontier or a mesh comparison."""
 
+import itertools
 from collections.abc import Sequence
 
 from markupsafe import Markup
@@ -21,37 +22,41 @@ SCRIPTS = ("views", "spans", "timeline", "schedule", "tree", "mesh", "selected",
 
 
 def report_page(thing: Plan | Sweep, rows: Sequence[Sequence[Compared]], *, framed: bool) -> Page:
-    """`rows` has the thing's own plans with their baselines, and for a frontier those for the other tf32 setting."""
+    """`rows` has the thing's own plans with their baselines, and for a frontier those that `toggled` gives."""
     plans = [plan for plan, _ in rows[0]]
     first = len(plans) - 1 if isinstance(thing, Frontier) else 0
     shown, controls = plans[first], Markup()
     if isinstance(thing, Frontier):
-        controls = render("controls.html", meshes=(), count=len(plans))
+        controls = render("controls.html", meshes=(), count=len(plans), has_fp8=len(rows) > 2)
     elif isinstance(thing, MeshComparison):
         controls = render("controls.html", meshes=list(map(plan_name, plans)))
-    by_tf32: dict[bool, Data] = {}
+    # A toggle that changes nothing leaves a plan its programs, and such plans share what is drawn of them.
+    details: dict[int, Data | str] = {}
+    settings = itertools.product((shown.fp8, not shown.fp8), (shown.tf32, not shown.tf32))
+    variants: list[Data] = []
     with progress("Writing the report", len(plans) * len(rows)) as bar:
-        for tf32, row in zip((shown.tf32, not shown.tf32), rows, strict=False):
+        for (fp8, tf32), row in zip(settings, rows, strict=False):
             entries = []
             for plan, baselines in row:
-                # A file draws its first plan as it loads. The others are unpacked when they are picked.
-                entries.append(_entry(plan, baselines, packed=framed or plan is not shown))
+                if (key := id(plan.programs)) not in details:
+                    # A file draws its first plan as it loads. The others are unpacked when they are picked.
+                    details[key] = packed_json(detail_data(plan)) if framed or plan is not shown else detail_data(plan)
+                entries.append(_entry(plan, baselines) | {"detail": list(details).index(key)})
                 bar.advance()
-            by_tf32[tf32] = {"plans": entries, **_tradeoffs(thing, entries)}
-    head = by_tf32[shown.tf32]["plans"][first]["html"]["headline"]
+            variants.append({"tf32": tf32, "fp8": fp8, "plans": entries, **_tradeoffs(thing, entries)})
+    head = variants[0]["plans"][first]["html"]["headline"]
     graphs = graphs_data(plan.graph for row in rows for plan, _ in row if not plan.pipeline)
-    data = {"graphs": graphs, "byTf32": by_tf32, "tf32": shown.tf32, "first": first}
+    data = {"graphs": graphs, "variants": variants, "details": list(details.values()), "first": first}
     return Page(headline.title(shown), head, render("views.html"), (*SCRIPTS, "report"), data, controls)
 
 
-def _entry(plan: Plan, baselines: Sequence[Baseline], packed: bool) -> Data:
+def _entry(plan: Plan, baselines: Sequence[Baseline]) -> Data:
     html = {
         "headline": headline_html(plan, baselines),
         "changes": baseline_changes_html(plan, baselines),
         "inputs": inputs_html(plan),
     }
-    detail = detail_data(plan)
-    return {"html": html, "detail": packed_json(detail) if packed else detail, **tradeoff(plan, baselines)}
+    return {"html": html, **tradeoff(plan, baselines)}
 
 
 def _tradeoffs(thing: Plan | Sweep, entries: Sequence[Data]) -> Data:

@@ -35,6 +35,7 @@ class Controls(widgets.VBox):
         natural = {"style": {"description_width": "initial"}, "layout": {"width": "auto", "margin": "2px 14px 2px 0"}}
         self.slider = BudgetSlider(layout={"flex": "1 1 460px", "min_width": "0", "margin": "2px 14px 2px 0"})
         self.toggle = widgets.Checkbox(description="tf32", indent=False, **natural)
+        self.fp8 = widgets.Checkbox(description="fp8", indent=False, **natural)
         self.mesh = widgets.Dropdown(description="Mesh", **natural)
         self.gpu = widgets.Dropdown(description="GPU", **natural)
         self.recompute = widgets.Dropdown(description="Recompute", options=list(RECOMPUTE), **natural)
@@ -46,12 +47,13 @@ class Controls(widgets.VBox):
         self.all_meshes = widgets.ToggleButton(description="Compare meshes", layout={"width": "auto"})
         self.unpin = widgets.Button(description="Clear pins", layout={"width": "auto"})
         rows = (
-            [self.slider, self.toggle, self.all_meshes, self.unpin],
+            [self.slider, self.toggle, self.fp8, self.all_meshes, self.unpin],
             [self.mesh, self.gpu, self.recompute, self.recipe, self.pipeline, self.schedule, self.micro_batches],
         )
         super().__init__([widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows])
         self._report(self.slider, "memory_budget", int, trait="budget")
         self._report(self.toggle, "tf32", bool)
+        self._report(self.fp8, "fp8", bool)
         self._report(self.mesh, "mesh", lambda name: self.meshes[name])
         self._report(self.gpu, "gpu", self._gpus.get)
         self._report(self.recompute, "recompute", str)
@@ -70,6 +72,7 @@ class Controls(widgets.VBox):
         with self._moving():
             self.slider.budget = arguments["memory_budget"]
             self.toggle.value, self.recompute.value = arguments["tf32"], arguments["recompute"]
+            self.fp8.value = arguments["fp8"]
             _choose(self.mesh, mesh_name(cluster.mesh), tuple(self.meshes))
             _choose(self.gpu, cluster.gpu.name, tuple(self._gpus))
             axes = (_OVER + axis for axis, size in cluster.mesh.items() if size > 1)

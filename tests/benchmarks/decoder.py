@@ -39,15 +39,21 @@ class Shape:
     expert_ffn: int = 0
     shared_ffn: int = 0
     dense_layers: int = 0
-    weighs_results: bool = False  # the router's weights scale the experts' results in float32, not their hidden rows
+    plain_torch: bool = False  # RMS norms and the router's weights go through float32
 
 
 def linear(inputs, outputs):
     return nn.Linear(inputs, outputs, bias=False)
 
 
+class PlainNorm(nn.RMSNorm):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5)).to(x.dtype) * self.weight
+
+
 def norm(shape):
-    return nn.RMSNorm(shape.hidden) if shape.gated else nn.LayerNorm(shape.hidden)
+    return (nn.LayerNorm if not shape.gated else PlainNorm if shape.plain_torch else nn.RMSNorm)(shape.hidden)
 
 
 def rotated(x, angles):
@@ -125,7 +131,7 @@ class RoutedExperts(nn.Module):
     def __init__(self, shape):
         super().__init__()
         self.router, self.top_k, self.activation = linear(shape.hidden, shape.experts), shape.top_k, Activation()
-        self.weighs_results = shape.weighs_results
+        self.plain_torch = shape.plain_torch
         sizes = shape.experts, shape.expert_ffn, shape.hidden
         self.inputs = nn.ParameterList(torch.randn(sizes) * shape.hidden**-0.5 for _ in range(1 + shape.gated))
         self.down = nn.Parameter(torch.randn(sizes) * shape.expert_ffn**-0.5)
@@ -138,7 +144,7 @@ class RoutedExperts(nn.Module):
         rows = tokens[order // self.top_k]
         rows = self.activation(*(torch._grouped_mm(rows, weight.mT, ends) for weight in self.inputs))
         weights = weights.flatten()[order, None]
-        if self.weighs_results:
+        if self.plain_torch:
             rows = (torch._grouped_mm(rows, self.down, ends).float() * weights).to(x.dtype)
         else:
             rows = torch._grouped_mm(rows * weights, self.down, ends)

@@ -15,24 +15,21 @@ _PER_FAMILY = ("base", "hop", "efficiency", "flush")
 _NOT_SHARED = (*_PER_FAMILY, "switch_efficiency", "peer_link", "compute_slowdown", "overlap")
 # Where the fit to whole steps starts. Only what describes a GPU is fitted: nothing for a run, a model or a framework.
 _STEP_START = {
-    "all:stream_efficiency": 0.85,
+    "all:compiled_efficiency": 0.8,
     "all:host_collective": 200e-6,
     "all:fp8_casts": 1.0,
     "all:fp8_tensorwise": 1.1,
     "links:overlap": 0.6,
     f"like {A100}:sustained": 0.9,
     f"like {H100}:sustained": 0.9,
-    f"like {H100}:grouped_efficiency": 0.8,
     "like B200:sustained": 0.9,
     "MI300X:sustained": 0.9,
     f"{CAPPED_H100}:clock": 0.8,
     "beside flash3:cudnn": 0.9,
-    "beside flash3:flash2": 0.5,
+    "beside flash3:flash2": 0.45,
     "beside flash3:flash1": 0.3,
 }
-_CEILINGS = {key: 1 for key in _STEP_START if "fp8" not in key} | {
-    "all:stream_efficiency": 0.93,  # about what a plain copy reaches
-}
+_CEILINGS = {key: 1 for key in _STEP_START if "fp8" not in key}
 _MIXTURE = 0.5  # a mixture's weight in the fit: one plan's published rate has risen by 77% between two releases
 
 
@@ -71,8 +68,8 @@ def steps(rows):
         return step_times(rows, build(FITTED | {"steps": _nested(values)}))
 
     weights = rows.groupby("study").id.transform("size") ** -0.25 * np.where(rows.group == MIXTURES, _MIXTURE, 1)
-    weights *= ~rows.is_other_gpu
-    found = fit(_STEP_START, predict, rows.step_time_ms, ceilings=_CEILINGS, pull=0.1, weights=weights)
+    weights *= ~rows.is_apart
+    found = fit(_STEP_START, predict, rows.step_time_ms, ceilings=_CEILINGS, pull=0.25, weights=weights)
     return {name: {} for name in sorted(set(rows.entry))} | _nested(found)
 
 

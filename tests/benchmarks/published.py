@@ -81,6 +81,7 @@ def rebuild(row, catalogue=CATALOGUE, graph=None):
     odd = [f"model.layers.{i}" for i in range(1, row.n_layers, 2)]
     mesh, gpu = {name: size for name, size in sizes.items() if size > 1}, _gpu(row, catalogue)
     has_cudnn = gpu.name == "B200" or (pd.notna(row.date) and row.date >= _CUDNN_FROM)
+    older = "flash1" if row.framework == "llm-foundry" else "flash2"  # MPT's default is its own Triton kernel
     return explorer.solve(
         graph,
         explorer.Cluster(gpu, mesh, gpus_per_node=row.gpus_per_node, network=network),
@@ -95,6 +96,6 @@ def rebuild(row, catalogue=CATALOGUE, graph=None):
         compile=bool(row.compile),
         reduce_dtype=None if pd.isna(row.grad_reduce_dtype) else row.grad_reduce_dtype,
         grad_accum=row.grad_accum,
-        software=explorer.Software(attention="auto" if has_cudnn else "flash2"),
+        software=explorer.Software(attention="auto" if has_cudnn else older),
         memory_budget="1TiB",  # the run did fit, so no budget may refuse it
     )

@@ -101,7 +101,7 @@ def shape_of(row):
         expert_ffn=row.count("expert_ffn", ffn) if experts else 0,
         shared_ffn=row.count("shared_expert_ffn", 0, least=0) if experts else 0,
         dense_layers=row.count("dense_layers", 0, least=0) if experts else 0,
-        weighs_results=not row.runs_on("megatron|nemo"),
+        plain_torch=not row.runs_on("megatron|nemo|nanotron"),
     )
 
 
@@ -113,10 +113,10 @@ def software_of(row):
     tuned = row.runs_on("bridge")  # its published runs turn on all that it has
     scaling = "delayed" if engine or foundry else "tensorwise"
     scaling = "mx" if row.says("mxfp8|blockwise|block scal") else "rowwise" if row.says("rowwise") else scaling
-    attention = "flash2" if row.runs_on("torchtitan|nanotron|foundry|fms") else "auto"
+    attention = "flash2" if row.runs_on("torchtitan|nanotron|fms") else "auto"
     if re.search("b[23]00", row.text("gpu")):
         attention = "auto"
-    if foundry and row.text("matmul_dtype") == "fp8":  # MPT's own kernel
+    if foundry:  # MPT's default is its own Triton kernel
         attention = "flash1"
     for pattern, kernel in (("flex", "flex"), ("memory-efficient", "efficient"), ("attention.?3|fa3", "flash3")):
         attention = kernel if re.search(pattern, row.text("notes")) else attention

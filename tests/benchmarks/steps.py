@@ -14,9 +14,9 @@ from explorer.graph import ops
 from explorer.hardware.attention import choose_kernel, platform_of, rate_name
 from explorer.hardware.catalogue import CATALOGUE, find_gpu
 from explorer.hardware.compute import attention_rate
+from explorer.hardware.fusion import fuse
 from explorer.hardware.host import side_by_side
 from explorer.hardware.work import attention_call
-from explorer.plan.likeness import traits_of
 from explorer.program.decisions import by_node
 from explorer.program.instructions import Compute, Convert
 from explorer.program.pricing import Pricer
@@ -38,11 +38,11 @@ def runs():
     )
     rows = pd.concat([older, newer], ignore_index=True)
     rows = rows.assign(entry=[find_gpu(name).name for name in rows.gpu])
-    # A B200 under an unknown power limit is not the catalogue's. Such runs are predicted, and nothing is fitted to them.
+    # Nothing is fitted to a B200 under an unknown power limit, or to a run that its source calls faulty.
     remarks = rows.notes.fillna("") + rows.unknowns.fillna("")
-    rows = rows.assign(is_other_gpu=remarks.str.contains("power-limited|said to be limited"))
+    rows = rows.assign(is_apart=remarks.str.contains("power-limited|said to be limited|known slowness"))
     rows = rows.assign(study=rows.groupby(["commit", "entry"]).ngroup())
-    return rows[["id", "group", "study", "entry", "is_other_gpu", "n_gpus", "step_time_ms", "live_gib"]]
+    return rows[["id", "group", "study", "entry", "is_apart", "n_gpus", "step_time_ms", "live_gib"]]
 
 
 def rebuilt(name, catalogue=CATALOGUE):
@@ -65,7 +65,7 @@ def _taken_apart(catalogue, name):
     return {
         "predicted": 1e3 * plan.step_time * repeats,
         "peak_gib": plan.peak_memory / 2**30,
-        "traits": traits_of(plan),
+        "traits": plan.traits,
         "gpu": plan.cluster.gpu,
         "parts": sum(map(_parts, stages), Counter()),
         "scale": 1e3 * repeats * plan.settings.grad_accum * plan.step_time / busy,
@@ -89,8 +89,8 @@ def _parts(stage):
                 sum(task.time for task in each.node(node, strategy) if not task.link) for each in (plain, uncast, fast)
             )
             kind = "matmul" if node.op in ops.CONTRACTIONS - {ops.EMBEDDING, ops.EMBEDDING_BACKWARD} else "stream"
-            if node.op == ops.EXPERT_MATMUL and not software.expert_streams:
-                kind = "grouped"
+            if stage.settings.compile and node.id in fuse(graph):
+                kind = "compiled"
             if node.op in ops.ATTENTIONS:
                 call = attention_call(node, node.packed_shapes[0], software.attention)
                 kind = f"attention {rate_name(choose_kernel(platform_of(gpu), call), call)}"
@@ -114,11 +114,11 @@ def steps(catalogue=CATALOGUE, rows=None):
 def _micro_step(parts, old, new):
     """Each part scales with the rate that bounds it."""
     was, now = old.kernels, new.kernels
-    clock, stream = was.clock / now.clock, was.stream_efficiency / now.stream_efficiency
+    clock = was.clock / now.clock
     matmuls = parts["matmul"] + parts["tensorwise"] * was.fp8_tensorwise / now.fp8_tensorwise
-    matmuls += parts["grouped"] * was.grouped_efficiency / now.grouped_efficiency
     device = matmuls * clock * was.sustained / now.sustained
-    device += stream * (parts["stream"] + parts["casts"] * now.fp8_casts / was.fp8_casts)
+    device += parts["stream"] + parts["compiled"] * was.compiled_efficiency / now.compiled_efficiency
+    device += parts["casts"] * now.fp8_casts / was.fp8_casts
     device += parts["links"] - parts["hidden"] * new.links.overlap / old.links.overlap
     for name, time in parts.items():
         if name.startswith("attention"):

@@ -45,7 +45,8 @@ def _read_job(settings: ConfigFile, reading: Reading) -> None:
             reading.job[key] = count, settings.said(name)
     if precision := settings.choice(name := "mixed_precision", _PRECISIONS):
         reading.job["compute_dtype"] = _PRECISIONS[precision], settings.said(name)
-        reading.unpriced += [settings.said(name)] * (precision == "fp8")
+        if precision == "fp8":
+            reading.job["fp8"] = True, settings.said(name)
     for name in ("dynamo_config.dynamo_backend", "dynamo_config.backend", "dynamo_backend"):
         if settings.values.get(name, "").lower() == "inductor" and settings.text(name):
             reading.job["compile"] = True, settings.said(name)

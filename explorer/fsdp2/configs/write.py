@@ -121,6 +121,8 @@ def _differences(plan: Plan, resolved: ResolvedRecipe, classes: list[str], shard
         )
         over = ", which is over the budget" * (priced.peak > plan.memory_budget)
         differences.append(f"As written it is predicted to take {_figures(priced.time, priced.peak)}{over}.")
+    if plan.settings.fp8_layers:
+        differences.append("It has no float8. Convert the layers with torchao first, as plan.to_torch() shows.")
     if resolved.tensor_parallel:
         differences.append("accelerate splits layers as the model's own tp_plan says, which you must load it with.")
     if dtype and not shards:

@@ -22,7 +22,7 @@ def refusal(plan: Plan, call: str = "to_torch()") -> str:
     given: dict[str, object] = {"memory_budget": plan.memory_budget, "tf32": plan.tf32}
     given |= {"recipe": plan.request.recipe} if pinned else {}
     defaults: dict[str, object] = {"optimizer": "adamw", "reduce_dtype": None, "grad_accum": 1, "compile": False}
-    defaults |= {"expert_imbalance": EXPERT_IMBALANCE, "ema": False, "offload": False}
+    defaults |= {"expert_imbalance": EXPERT_IMBALANCE, "ema": False, "offload": False, "fp8": False}
     defaults |= {"recompute": "none" if pinned else "auto"}
     options = given | {key: plan.options[key] for key, default in defaults.items() if plan.options[key] != default}
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())

@@ -8,6 +8,7 @@ from explorer.graph.module_tree import enclosing
 from explorer.units import format_bytes, format_time
 
 Lines = list[str]
+PATTERN = '".".join("*" if part.isdigit() else part for part in name.split("."))'  # for names that differ in numbers
 
 # Each name that generated code may use, and where it is from.
 IMPORTS = {
@@ -27,6 +28,7 @@ IMPORTS = {
     ),
     "torch.utils._pytree": ("tree_map_only",),
     "torch.utils.checkpoint": ("CheckpointPolicy", "checkpoint", "create_selective_checkpoint_contexts"),
+    "torchao.float8": ("Float8LinearConfig", "convert_to_float8_training"),
 }
 
 HELPERS = {
@@ -69,7 +71,7 @@ def selective():
     def policy(context, op, *args, **kwargs):
         name = op.__name__.partition(".")[0]
         keep = name.startswith("_scaled_dot_product")
-        if name in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+        if name in ("mm", "_scaled_mm", "addmm", "bmm", "baddbmm", "convolution"):
             matmuls[context.is_recompute] += 1
             keep = matmuls[context.is_recompute] % 2 == 1
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
@@ -172,6 +174,11 @@ def text(name: str) -> str:
     """A string literal in ASCII. Every name from a model or a mesh goes through here, in comments too."""
     literal = ascii(name)
     return f'"{literal[1:-1]}"' if '"' not in name and "'" not in name else literal
+
+
+def pattern_of(name: str) -> str:
+    """As `PATTERN` gives it in the generated source."""
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
 def tuple_of(items: Iterable[str]) -> str:

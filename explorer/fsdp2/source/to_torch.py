@@ -1,4 +1,4 @@
-"""`plan.to_torch()`: a recipe's plan as source that needs only torch."""
+"""`plan.to_torch()`: a recipe's plan as source that needs only torch, and for fp8 torchao."""
 
 import ast
 import math
@@ -16,6 +16,7 @@ from explorer.fsdp2.source.data_parallel import (
     mesh_lines,
     no_sync_lines,
 )
+from explorer.fsdp2.source.fp8 import fp8_lines
 from explorer.fsdp2.source.refusal import refusal
 from explorer.fsdp2.source.tensor_parallel import tensor_parallel_lines
 from explorer.fsdp2.source.text import (
@@ -52,6 +53,7 @@ def to_torch(plan: Plan) -> str:
     steps = [
         _mesh_check() + dtype_lines(plan.graph),
         _settings(plan, resolved) + layout_lines(plan, resolved),
+        fp8_lines(plan),
         mesh_lines(plan, resolved),
         tensor_parallel_lines(resolved.tensor_parallel) if resolved.tensor_parallel else [],
         _checkpoints(plan, resolved),
@@ -124,10 +126,11 @@ def _header(plan: Plan, resolved: ResolvedRecipe) -> Lines:
     figures = prediction(plan.step_time, plan.peak_memory)
     remarks = [f"Predicted for {text(plan.graph.name)} on {text(plan.cluster.gpu.name)}: {figures}."]
     remarks += map(escaped, _caveats(plan, resolved))
+    remarks += [escaped(note) for note in plan.notes if note.code in ("other_software", "fp8_eager")]
     if resolved.tensor_parallel and resolved.tensor_parallel.scopes:
         remarks.append(f"The length of a sequence must be a multiple of {resolved.tensor_parallel.ranks}.")
     return [
-        '"""Written by Explorer. It needs only torch.',
+        f'"""Written by Explorer. It needs only torch{" and torchao" * bool(plan.settings.fp8_layers)}.',
         "",
         '    mesh = init_device_mesh("cuda", tuple(MESH.values()), mesh_dim_names=tuple(MESH))',
         "    model = parallelize(model, mesh)",

@@ -6,7 +6,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.fsdp2.resolve import ResolvedRecipe
-from explorer.fsdp2.source.text import Lines, text
+from explorer.fsdp2.source.text import PATTERN, Lines, pattern_of, text
 from explorer.graph import Graph
 from explorer.graph.module_tree import enclosing
 
@@ -17,7 +17,7 @@ def dtype_lines(graph: Graph) -> Lines:
     if not dtypes:
         return []
     ((usual, _),) = Counter(dtypes.values()).most_common(1)
-    patterns = {name: ".".join("*" if part.isdigit() else part for part in name.split(".")) for name in dtypes}
+    patterns = {name: pattern_of(name) for name in dtypes}
     mixed = {patterns[name] for name, dtype in dtypes.items() if dtype == usual}
     others: dict[str, str] = {}
     for name, dtype in dtypes.items():
@@ -30,7 +30,7 @@ def dtype_lines(graph: Graph) -> Lines:
             *(f"    {text(name)}: torch.{dtype}," for name, dtype in others.items()),
             "}",
             *loop,
-            '    pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))',
+            f"    pattern = {PATTERN}",
         ]
         priced = f"dtypes.get(name, dtypes.get(pattern, {priced}))"
     return [

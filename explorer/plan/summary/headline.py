@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from explorer.graph import ops
 from explorer.plan.baseline import Baseline
-from explorer.plan.plan import Plan, Request, is_like_published
+from explorer.plan.plan import Plan, Request
 from explorer.plan.summary import rates
 from explorer.plan.summary.batch import batch_text
 from explorer.plan.summary.experts import expert_axes
@@ -42,7 +42,7 @@ def figures(plan: Plan) -> list[Figure]:
     if count and plan.step_time:
         shown.append(Figure("Throughput", _rate(count / plan.step_time), f"{unit} a second, {count:,} a step"))
     if mfu := rates.mfu(plan):
-        counted = ", for active weights" if plan.graph.routes else ""
+        counted = " without fp8" * bool(plan.settings.fp8_layers) + ", for active weights" * bool(plan.graph.routes)
         shown.append(Figure("MFU", percent(mfu), f"of the dense peak{counted}"))
     return shown
 
@@ -65,8 +65,9 @@ def _host_figures(plan: Plan) -> list[Figure]:
 
 
 def error_text(*plans: Plan) -> str:
-    fitted = all(map(is_like_published, plans))
-    return f"typical error {error_of(*plans)}" + ("" if fitted else ", assumed: no such work was measured")
+    fewest = min(len(plan.similar_runs) for plan in plans)
+    basis = f"on {fewest} published run{'s' * (fewest > 1)} like it" if fewest else "assumed: no such work was measured"
+    return f"typical error {error_of(*plans)}" + (f", {basis}" if len(plans) == 1 or not fewest else "")
 
 
 def _rate(rate: float) -> str:
@@ -97,6 +98,8 @@ def step_settings(plan: Plan) -> str:
         f"{what} in {' and '.join(dtypes)}" for what, dtypes in (("weights", stored), ("matmuls", matmuls)) if dtypes
     ]
     parts.append(f"tf32 {'on' if settings.tf32 else 'off'}")
+    if count := len(settings.fp8_layers):
+        parts.append(f"fp8 in {count:,} linear layer{'s' * (count > 1)}")
     parts.append(f"optimizer {settings.optimizer}" if graph.training else "forward only")
     if graph.training and settings.optimizer == "muon":
         parts[-1] += " for hidden matrices and adamw for the rest"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from explorer.plan.baseline import Baseline
-from explorer.plan.plan import Plan, is_like_published
+from explorer.plan.plan import Plan
 from explorer.plan.summary.nearest import nearest_of
 from explorer.plan.summary.sentence import differences
 from explorer.units import format_bytes, format_time
@@ -18,7 +18,7 @@ def percent(share: float) -> str:
 
 def error_of(*plans: Plan) -> str:
     """The largest of their typical errors. For work unlike the measured steps, that is only a floor."""
-    fitted = all(map(is_like_published, plans))
+    fitted = all(plan.similar_runs for plan in plans)
     return f"{max(plan.typical_error for plan in plans):.0%}{'' if fitted else ' or more'}"
 
 

@@ -5,7 +5,7 @@ Collectives stay outside, so they keep the plan's order. Stretches that are alik
 
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,15 +107,20 @@ def _shares_memory(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[
 
 
 def with_regions(
-    section: Sequence[Instruction], graph: Graph, kernels: Mapping[int, Kernel], box: Callable[[int], Box], on_cpu: bool
+    section: Sequence[Instruction],
+    graph: Graph,
+    kernels: Mapping[int, Kernel],
+    box: Callable[[int], Box],
+    on_cpu: bool,
+    eager: Container[int],
 ) -> list[Instruction | CompiledRegion]:
-    """On a CPU lookups stay outside: compiled, an index that is out of range may abort the process."""
+    """The `eager` nodes stay outside. So do lookups on a CPU: compiled, a bad index may abort the process."""
 
     def is_local(instruction: Instruction) -> bool:
         if isinstance(instruction, Compute):
             node = graph.nodes[instruction.node]
             known = ops.is_built_in(node.op) and node.op not in _EAGER and not (on_cpu and reads_indices(node))
-            known = known and not node.is_routed
+            known = known and not node.is_routed and node.id not in eager
             real = not any("complex" in value.dtype for value in node.inputs + node.outputs)
             if known and real and not (instruction.exchange or is_random(node) or is_nondeterministic(node)):
                 return True

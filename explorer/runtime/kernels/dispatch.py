@@ -11,7 +11,7 @@ from explorer.graph import Node, Operand, ops
 from explorer.graph.calls import INTERLEAVED, bind, call_torch
 from explorer.graph.dtypes import torch_dtype
 from explorer.quantization import dequantize
-from explorer.runtime.kernels import banded, chunked_loss, contractions, experts, norms
+from explorer.runtime.kernels import banded, chunked_loss, contractions, experts, fp8, norms
 from explorer.runtime.kernels.context import ContextAttention, ContextRank
 from explorer.sharding.layout import Box, shape_of
 
@@ -30,6 +30,7 @@ class Local(NamedTuple):
 
     `real_labels` is false where a replay has made them up, so that one outside the classes is not the user's fault.
     `place` is set where attention's sequence is split, and `needs_lse` where that of its backward is.
+    `float8` is set for a matmul that runs so. Its `share`, if it has one, gives all ranks the same scales.
     """
 
     inputs: Sequence[Box]
@@ -38,6 +39,7 @@ class Local(NamedTuple):
     real_labels: bool = True
     place: ContextRank | None = None
     needs_lse: bool = False
+    float8: fp8.Fp8 | None = None
 
     @classmethod
     def whole(cls, node: Node) -> "Local":
@@ -45,6 +47,10 @@ class Local(NamedTuple):
             [tuple(slice(0, n) for n in v.shape) for v in values] for values in (node.inputs, node.outputs)
         )
         return cls(inputs, outputs)
+
+
+def _matmul(node: Node, local: Local) -> Callable[..., Sequence[Tensor]]:
+    return partial(fp8.matmul, local.float8, local.share) if local.float8 else contractions.matmul
 
 
 def _pick(node: Node, local: Local) -> Callable[..., Sequence[Tensor]]:
@@ -83,7 +89,7 @@ def _combine(node: Node, local: Local) -> Callable[..., Sequence[Tensor]]:
 
 
 KERNELS: dict[str, Callable[[Node, Local], Callable[..., Sequence[Tensor]]]] = {
-    ops.MATMUL: lambda node, local: contractions.matmul,
+    ops.MATMUL: _matmul,
     ops.GROUPED_MATMUL: lambda node, local: contractions.grouped_matmul,
     ops.ROUTE: lambda node, local: partial(experts.route, local.outputs[0], node.shape),
     ops.DISPATCH: _dispatch,
@@ -134,7 +140,9 @@ def _kernel(node: Node, local: Local, device: torch.device, rows: int) -> Kernel
     ]
     shapes, dtypes = parts[len(node.inputs) :], [torch_dtype(value.dtype) for value in node.outputs]
     # A rank with no rows still takes part in an exchange, unless its whole group has no channels, samples or heads.
-    exchanges = 0 not in parts[0][:2] if local.place else local.share and ("dim" in node.args or parts[0][1])
+    exchanges = (
+        0 not in parts[0][:2] if local.place else local.share and (local.float8 or "dim" in node.args or parts[0][1])
+    )
     if not exchanges and any(0 in part and value.numel for part, value in zip(parts, values, strict=True)):
         return _with_empty_share(node, shapes, dtypes, device)
     args = {name: arg for name, arg in node.args.items() if name != INTERLEAVED}

@@ -114,7 +114,7 @@ def _parts(stepper: Stepper) -> list[Part]:
 def _check(plan: Plan, job: Job, measured: Measured, parts: list[Part], device: torch.device) -> None:
     """Every rank's part is compared, so replicas that disagree show too."""
     graph = plan.graph
-    expected = unsharded_step(graph, device, plan.settings.grad_accum, job.weights)
+    expected = unsharded_step(graph, device, plan.settings.grad_accum, job.weights, fp8_layers=plan.settings.fp8_layers)
     measured.max_error = max_error(graph, {node: tensor.cpu() for node, tensor in expected.items()}, parts)
     complex_backward = any(n.op == ops.MATMUL and n.phase == "backward" and "complex" in n.dtype for n in graph.nodes)
     if complex_backward and "conjugate_number" not in (graph.call.rewrites or ()):  # which came with the correction

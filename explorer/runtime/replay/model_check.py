@@ -41,16 +41,16 @@ def against_model(plan: Plan, measured: Measured, weights: "Weights | None", dev
     difference = f"{name.strip(':')} differs from the model's own by {errors[name]:.1e}"
     if errors[name] > _TOLERANCE and graph.rerun.has_changed():
         return _unchecked(measured, f"something that the model reads has changed since capture(), and {difference}")
-    if errors[name] > _TOLERANCE >= measured.max_error and _is_exact(plan, device):
+    if errors[name] > _TOLERANCE >= measured.max_error and is_exact(plan, device.type == "cpu"):
         finding = f"The ranks agree with the unsharded graph, but {difference}. The fault is not in the sharding."
         measured = replace(measured, warnings=(*measured.warnings, finding))
     return replace(measured, reference="model", max_error=max(measured.max_error or 0, errors[name]))
 
 
-def _is_exact(plan: Plan, device: torch.device) -> bool:
+def is_exact(plan: Plan, on_cpu: bool) -> bool:
     """Whether rounding stays within the tolerance."""
     dtypes = {node.dtype for node in plan.graph.nodes} | {plan.settings.reduce_dtype}
-    return not dtypes & {"float16", "bfloat16"} and (device.type == "cpu" or not plan.tf32)
+    return not dtypes & {"float16", "bfloat16"} and (on_cpu or not plan.tf32) and not plan.settings.fp8_layers
 
 
 def _unchecked(measured: Measured, why: str) -> Measured:
@@ -60,7 +60,7 @@ def _unchecked(measured: Measured, why: str) -> Measured:
 
 
 def _errors(plan: Plan, measured: Measured, weights: "Weights | None", device: torch.device) -> dict[str, float]:
-    """The ranks' random numbers are not the model's. So a random graph, which they were held to, stands in for them."""
+    """The ranks' random numbers and float8 are not the model's. The graph that they were held to then stands in."""
     graph, micro_steps = plan.graph, plan.settings.grad_accum
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -68,7 +68,7 @@ def _errors(plan: Plan, measured: Measured, weights: "Weights | None", device: t
         stack.enter_context(torch.device("cpu"))
         if device.type == "cuda":
             stack.enter_context(tf32_set_to(plan.tf32))
-        if any(map(is_random, graph.nodes)):
+        if any(map(is_random, graph.nodes)) or plan.settings.fp8_layers:
             stack.enter_context(same_draws(device))
             results = unsharded_step(graph, device, micro_steps, weights, as_torch_draws=True)
             found = {graph.nodes[node].name: results.pop(node).cpu() for node in list(results)}

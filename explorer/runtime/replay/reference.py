@@ -11,7 +11,9 @@ from torch import Tensor
 from explorer.graph import Graph, Node, ops
 from explorer.graph.calls import is_random
 from explorer.graph.dtypes import torch_dtype
+from explorer.graph.fp8 import fp8_roles
 from explorer.runtime.kernels.dispatch import Local, kernel_for
+from explorer.runtime.kernels.fp8 import Fp8
 from explorer.runtime.kernels.randomness import random_kernel
 from explorer.runtime.launch.watchdog import beat
 from explorer.runtime.replay.draws import torch_kernel
@@ -30,11 +32,12 @@ def unsharded_step(
     micro_steps: int = 1,
     weights: "Weights | None" = None,
     as_torch_draws: bool = False,
+    fp8_layers: frozenset[str] = frozenset(),
 ) -> dict[int, Tensor]:
     """What leaves the graph, by node, when one device runs it in order. By default it draws as checked ranks do."""
     state = {node.id: whole_value(graph, node, device, weights) for node in graph.nodes if node.op in ops.SOURCES}
     results: dict[int, Tensor] = {}
-    real_labels = has_real_integers(graph)
+    real_labels, roles = has_real_integers(graph), fp8_roles(graph, fp8_layers)
     for step in range(micro_steps):
         values: dict[int, Tensor] = {}
         for node in graph.nodes:
@@ -48,7 +51,8 @@ def unsharded_step(
             elif node.op in ops.SOURCES:
                 values[node.outputs[0].id] = state[node.id].to(device, torch_dtype(node.dtype))
             else:
-                local = Local.whole(node)._replace(real_labels=real_labels)
+                float8 = Fp8.on(device, roles[node.id])._replace(emulated=True) if node.id in roles else None
+                local = Local.whole(node)._replace(real_labels=real_labels, float8=float8)
                 if not is_random(node):
                     kernel = kernel_for(node, local, device)
                 elif as_torch_draws:

@@ -9,7 +9,7 @@ from explorer.plan.pipelined import PipelinePlan, assembled
 from explorer.plan.plan import Request
 from explorer.plan.summary.stages import SCHEDULE_NAMES
 from explorer.program.settings import StepSettings
-from explorer.solver.notes import job_notes
+from explorer.solver.notes import job_notes, settings_notes
 from explorer.solver.pipeline.search import PipelineSearch, Staged
 from explorer.units import format_bytes
 
@@ -26,6 +26,7 @@ def pipeline_plan(
     stages, recipe = [stage.candidate for stage in best.stages], search.recipe
     notes = [*_overflow_notes(search, best), *_bubble_notes(search, best), *(recipe.notes if recipe else ())]
     notes += job_notes(best.arrangement.graph, cluster, request.memory_budget, stages, search.links.size)
+    notes += settings_notes(cluster, settings, recipe is not None)
     return assembled(best.arrangement, stages, cluster, settings, request, recipe.explicit if recipe else None, notes)
 
 

@@ -1,5 +1,0 @@
-"""Which published runs are like a plan."""
-
-
-def traits_of(plan):
-    return ()
