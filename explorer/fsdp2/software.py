@@ -20,6 +20,8 @@ def under_software(program: Program, pricer: Pricer, tensor_axis: int | None) ->
         program = _with_flat_buffers(program, pricer)
     if software.fp8_gather and settings.fp8_layers:
         program = _changed(program, lambda section: (_gathered_in_fp8(item, pricer) for item in section))
+    if software.regather:
+        program = _changed(program, lambda section: (_sequence_first(item, tensor_axis) for item in section))
     if software.overlap_tensor or software.overlap_experts or software.regather:
         program = _changed(program, lambda section: _overlapped(section, program, pricer, tensor_axis))
     program = _with_host_waits(program, pricer)
@@ -72,6 +74,13 @@ def _gathered_in_fp8(item: Instruction, pricer: Pricer) -> Instruction:
         return pricer.collective(task.kind, task.nbytes // 2, task.axes)._replace(once=task.once)
 
     return replace(item, tasks=tuple(map(halved, item.tasks)))
+
+
+def _sequence_first(item: Instruction, tensor_axis: int | None) -> Instruction:
+    """With the sequence as the first dim, its parts lie end to end, and no copy has to pack them."""
+    if type(item) is not Convert or [step.axes for step in item.steps] != [(tensor_axis,)] or not item.communicates:
+        return item
+    return replace(item, tasks=tuple(task for task in item.tasks if task.kind != "copy"))
 
 
 def _overlapped(section: Section, program: Program, pricer: Pricer, tensor_axis: int | None) -> Iterable[Instruction]:

@@ -27,7 +27,8 @@ class Software:
         overlap_tensor: Tensor parallelism's collectives run beside their matmuls, as with async TP.
         overlap_experts: One micro-batch's tokens travel while another computes.
         flat_buffers: Weights and gradients live in their collectives' buffers, and matmuls add to the gradients there.
-        regather: A layer saves its own part of a split sequence, and its backward overlaps gathering that again.
+        regather: Megatron's sequence parallelism. The sequence is the first dim, a layer saves its own part of it, and
+            its backward gathers that again beside a matmul.
         fp8_scaling: With `fp8=True`: "tensorwise", "rowwise", "delayed" (by earlier steps' scales) or "mx" (by blocks).
         fp8_gather: Weights and sequences are cast before they are gathered.
         fp8_experts: The experts' matmuls are in float8 too.

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import cache
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -31,7 +32,14 @@ _LIKE = {"A100-PCIe-80GB": A100}
 _KERNELS = {"transformer_engine": "cudnn", "vllm_flash_attn_fa3": "flash3", "vllm_flashinfer_trtllmprefill": "flash3"}
 
 
-def rows_of(kind):
+OTHERS = ("fp8", "grouped", "layers", "loss")
+
+
+def rows_of(*kinds):
+    return pd.concat(map(_rows_of, kinds), ignore_index=True)
+
+
+def _rows_of(kind):
     rows = published.table("kernels")
     queries = {
         "attention": "kernel == 'causal_attention'",
@@ -132,9 +140,9 @@ def _with(catalogue, rows, **constants):
     }
 
 
-def attention(rows, fitted=FITTED):
+def attention(rows):
     """A rate for each GPU and kernel. Where no backward or no such head was timed, it is the others' mean."""
-    found, catalogue, known = {}, build(fitted), {}
+    found, catalogue, known = {}, build(FITTED), {}
     for (like, kernel), own in rows.groupby(["like", rows.impl.map(lambda impl: _KERNELS.get(impl, "flash2"))]):
         timed = {
             "backward": (own.direction == "backward").any(),
@@ -156,9 +164,9 @@ def attention(rows, fitted=FITTED):
     return found
 
 
-def others(rows, fitted=FITTED):
-    """One efficiency for each kind of kernel and GPU. Hopper's layers of experts are all that is known of its own."""
-    found, catalogue = {}, build(fitted)
+def others(rows):
+    """One efficiency for each kind of kernel and GPU. On Hopper, experts were timed only in whole layers."""
+    found, catalogue = {}, build(FITTED)
     constants = rows.kind.map({"fp8": "fp8_efficiency", "loss": "chunk_efficiency"}).fillna("streams_efficiency")
     for (like, name), own in rows.groupby(
         ["like", constants.mask(rows.impl == "torch._grouped_mm", "grouped_efficiency")]

@@ -22,7 +22,11 @@ from explorer.program.instructions import Compute, Convert
 from explorer.program.pricing import Pricer
 from tests.benchmarks import parallel_runs, published
 
-OLDER, DENSE, MIXTURES = "training_runs.csv and memory_runs.csv", "Dense, in parallel_runs.csv", "Mixtures"
+OLDER, DENSE, MIXTURES = (
+    "Steps in training_runs.csv and memory_runs.csv",
+    "Dense steps in parallel_runs.csv",
+    "Mixtures' steps",
+)
 
 
 def runs():
