@@ -1,4 +1,4 @@
-"""Whether the layout that is predicted to be fastest is so, in each study of choices.csv. Nothing is fitted to these."""
+"""Whether the layout that is predicted to be fastest is so, in each study of choices.csv. None of them is fitted."""
 
 from tests.benchmarks import parallel_runs, published
 from tests.benchmarks.tables import markdown
@@ -27,7 +27,8 @@ def table(found):
     lines = [[name, *(f"{share:.1%}" for share in own.values())] for name, own in found.items()]
     losses = [own["loss"] for own in found.values()]
     header = ["Study", "Our choice loses", "A choice at random loses", "Median error of a step"]
-    return f"{markdown(header, lines)}\n\nThe mean loss is {sum(losses) / len(losses):.1%}, and the worst {max(losses):.1%}."
+    mean = sum(losses) / len(losses)
+    return f"{markdown(header, lines)}\n\nThe mean loss is {mean:.1%}, and the worst {max(losses):.1%}."
 
 
 def is_within_target(found):
