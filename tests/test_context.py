@@ -395,7 +395,8 @@ def test_a_split_context_shares_out_attention_and_memory(kind):
     assert split_up.peak_memory < (1.7 if kind == "all_gather" else 1.3) / 8 * one.peak_memory
     assert split_up.input_placements["input_ids"] == {"dp": "R"}
     assert "8-way context parallelism over dp" in (headline := headline_text(split_up, ()))
-    assert ("or more, assumed" in headline) == (kind != "all_to_all") and one.typical_error < 0.1
+    assert ("context" in split_up.traits) == (kind != "all_to_all") and "published runs like it" in headline
+    assert one.typical_error < 0.1
 
 
 def test_a_ring_hides_its_transfers_as_far_as_its_tiles_last():

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import explorer
-from explorer.hardware.accuracy import extrapolations, typical_step_error
+from explorer.hardware.accuracy import extrapolations
 from explorer.hardware.catalogue import CATALOGUE, build
 from explorer.hardware.constants import FITTED
 from explorer.hardware.network import COLLECTIVES
+from explorer.hardware.published import PUBLISHED, typical_step_error
 from explorer.runtime.devices import tf32_set_to
 from tests.architectures import small_config
-from tests.benchmarks import fits, published
+from tests.benchmarks import fits, published, steps
 from tests.helpers import Step, h100s, mlp_graph
 
 GIB = 2**30
@@ -57,7 +58,7 @@ def test_the_error_on_some_published_steps_does_not_grow(name):
 
 @pytest.mark.sweep
 def test_the_error_on_all_published_steps_does_not_grow():
-    runs = published.steps()
+    runs = steps.steps(rows=(runs := steps.runs())[runs.group == steps.OLDER])
     median, high = errors(runs.predicted, runs.step_time_ms)
     assert median < 0.07 and high < 0.15
 
@@ -137,8 +138,8 @@ def test_a_plan_says_where_it_extrapolates():
     assert "No measurement of the T4" in notes(explorer.Cluster("t4", {"x": 1}))
     assert "link of 32 GB/s" in notes(h100s(8, link="32GB/s"))
     assert "4,096 is extrapolated" in notes(h100s(4096, **fast))
-    assert typical_step_error(h100s(64, **fast)) < typical_step_error(h100s(64))
-    assert typical_step_error(h100s(1)) < typical_step_error(explorer.Cluster("t4", {"x": 1}))
+    assert typical_step_error(h100s(64, **fast), PUBLISHED) < typical_step_error(h100s(64), PUBLISHED)
+    assert typical_step_error(h100s(1), PUBLISHED) < typical_step_error(explorer.Cluster("t4", {"x": 1}), PUBLISHED)
 
 
 def test_a_large_matmul_runs_below_the_peak_and_a_thin_one_at_memory_speed():

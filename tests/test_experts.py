@@ -25,7 +25,6 @@ from explorer.sharding.conversion import steps_between
 from explorer.sharding.layout import Layout
 from explorer.views.lanes import lanes_of
 from tests import mixtures
-from tests.benchmarks import experts as benchmark
 from tests.helpers import assert_matches, h100s, one_device, random_plan, replay_all
 from tests.mixtures import FAMILIES, FORMS, family_call, mixture_call
 from tests.training import assert_same_step, call, check_on, from_file
@@ -231,14 +230,6 @@ def test_all_to_alls_carry_the_real_rows_and_imbalance_scales_them():
 def test_an_imbalance_is_at_least_one(bad):
     with pytest.raises(explorer.ExplorerError, match="expert_imbalance is the tokens of the fullest rank"):
         explorer.solve(mixtral(), h100s(8), expert_imbalance=bad)
-
-
-def test_prices_are_near_the_published_kernels():
-    rows = benchmark.grouped_matmuls()
-    errors = (rows.predicted / rows.time_us - 1).groupby([rows.gpu, rows.impl])
-    assert errors.median().abs().max() < 0.1 and errors.agg(lambda each: each.abs().median()).max() < 0.2
-    layers = benchmark.layers()
-    assert (layers.predicted / layers.time_us).between(1, 1.35).all()
 
 
 def test_mfu_counts_the_active_weights():

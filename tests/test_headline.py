@@ -133,13 +133,13 @@ def test_the_fitted_error_is_claimed_only_for_work_like_the_fitted():
 
     llama = transformers.LlamaConfig(num_hidden_layers=1)
     fitted = plan_of(llama)
-    assert "(typical error 7%)" in repr(fitted)
+    assert f"(typical error {fitted.typical_error:.0%}, on {len(fitted.similar_runs)} published runs" in repr(fitted)
     frozen = {name: replace(each, has_gradient="norm" in name) for name, each in fitted.graph.parameters.items()}
     for plan in (
         plan_of(llama, compute_dtype=None),
         plan_of(llama, training=False),
         plan_of(llama, seq_len=8),
-        plan_of(transformers.MixtralConfig(num_hidden_layers=1)),
+        plan_of(llama, packed=512),
         plan_of(transformers.ResNetConfig(depths=[1, 1, 1, 1]), batch_size=2048),
         explorer.solve(mlp_graph(2**16, 4096, 4096, compute_dtype="bf16"), h100s(8), recipe="fsdp"),
         replace(fitted, graph=replace(fitted.graph, parameters=frozen, derived={})),
