@@ -55,10 +55,10 @@ def test_a_sliding_window_is_priced_by_its_width():
     def attention_time(length, sliding_window):
         config = transformers.MistralConfig(num_hidden_layers=1, sliding_window=sliding_window)
         graph = explorer.capture_hf(config, batch_size=1, seq_len=length, compute_dtype="bf16")
-        nodes = explorer.solve(graph, h100s(1), recipe="ddp").nodes()
+        nodes = explorer.solve(graph, h100s(1), recipe="ddp", software=explorer.Software(attention="flash2")).nodes()
         return nodes.time[nodes.op.isin([ops.ATTENTION, ops.ATTENTION_BACKWARD])].sum()
 
     windowed = attention_time(32768, 2048)
     assert windowed / attention_time(16384, 2048) == pytest.approx(2, rel=0.1)
-    # A mask takes the memory-efficient kernel, at half the rate.
+    # A mask takes the memory-efficient kernel, at half of FlashAttention-2's rate.
     assert windowed / attention_time(32768, None) == pytest.approx(2 * 2048 / 16384, rel=0.25)

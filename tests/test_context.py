@@ -391,7 +391,7 @@ def test_bad_input_says_what_to_do(make, message):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_split_context_shares_out_attention_and_memory(kind):
     one, split_up = (explorer.solve(llama(1, 65536), h100s(n), recipe=split(kind)) for n in (1, 8))
-    assert 1 / 8 < attention_time(split_up) / attention_time(one) < 1.15 / 8
+    assert 1 / 8 < attention_time(split_up) / attention_time(one) < 1.5 / 8  # a short tile runs further from the peak
     assert split_up.peak_memory < (1.7 if kind == "all_gather" else 1.3) / 8 * one.peak_memory
     assert split_up.input_placements["input_ids"] == {"dp": "R"}
     assert "8-way context parallelism over dp" in (headline := headline_text(split_up, ()))

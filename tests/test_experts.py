@@ -15,9 +15,10 @@ import transformers
 import explorer
 from explorer import Recipe
 from explorer.graph import Value, ops
+from explorer.hardware.compute import sync_time
 from explorer.plan.summary import rates
 from explorer.plan.summary.headline import headline_text
-from explorer.program.instructions import MEMORY_KINDS, Compute, Convert
+from explorer.program.instructions import MEMORY_KINDS, Compute, Convert, Task
 from explorer.runtime.collectives.buckets import finished
 from explorer.runtime.collectives.redistribute import Collectives
 from explorer.runtime.collectives.routed import Routing
@@ -220,7 +221,8 @@ def test_all_to_alls_carry_the_real_rows_and_imbalance_scales_them():
         return plan.nodes().query(f"op == '{ops.EXPERT_MATMUL}'").time.sum()
 
     assert matmuls(skewed) == pytest.approx(1.5 * matmuls(even), rel=0.05) and skewed.peak_memory > even.peak_memory
-    assert [event.task.kind for event in even.simulation.events].count("host_wait") == 2  # one for each layer
+    reading_sizes = Task("host_wait", sync_time(even.cluster.gpu))
+    assert [event.task for event in even.simulation.events].count(reading_sizes) == 2  # one for each layer
     assert "expert imbalance 1.5 assumed" in headline_text(skewed, ())
     local = [explorer.solve(mixtral(), h100s(8), recipe="fsdp", expert_imbalance=n) for n in (1, 2)]
     assert local[0].step_time == local[1].step_time and "imbalance" not in headline_text(local[1], ())

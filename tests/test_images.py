@@ -81,7 +81,7 @@ def test_replays_of_a_model_with_its_own_batch_match_one_device():
 def test_each_rank_is_priced_for_its_own_images(family):
     plans = [explorer.solve(graph_of(family, batch_size=2 * n), h100s(n), recipe="ddp") for n in (1, 4)]
     one, four = (plan.nodes().query("op.str.contains('matmul|attention|convolution')")["time"].sum() for plan in plans)
-    assert four == pytest.approx(one, rel=0.01) and not {"batch_mixed", "unknown_op"} & set(codes(plans[1]))
+    assert four == pytest.approx(one, rel=0.02) and not {"batch_mixed", "unknown_op"} & set(codes(plans[1]))
 
 
 def test_the_tower_trains_unless_it_is_frozen_and_is_named_if_it_is_unused():

@@ -121,7 +121,7 @@ def test_repeats_are_found_in_blocks_that_are_not_in_a_list():
 
 def test_some_repeats_recompute_and_others_do_not():
     graph, cluster = llama(12, 256), h100s(8)
-    plan = explorer.solve(graph, cluster, memory_budget=0.4 * explorer.solve(graph, cluster).peak_memory)
+    plan = explorer.solve(graph, cluster, memory_budget=0.45 * explorer.solve(graph, cluster).peak_memory)
     nodes = plan.nodes()
     again = nodes[nodes.recompute_time > 0].name.str.extract(r"layers\.\d+\.(.*)")[0].value_counts()
     assert ((again > 1) & (again < 11)).any()

@@ -14,6 +14,8 @@ from explorer.hardware.calibration_file import CollectiveTime
 from explorer.hardware.network import COLLECTIVES, groups_along, span_of
 from explorer.runtime.collectives.staging import all_gather_flat, reduce_scatter_flat
 
+_KERNEL = 3e-3  # seconds, about those of a CPU's kernel in a step
+
 
 def _call(kind: str, whole: Tensor, group: Any, **options: Any) -> Any:
     """The result is allocated each time, as it is in a step."""
@@ -44,6 +46,20 @@ def _slowest(call: Callable[[], object], calls: int, device: torch.device) -> fl
     return float(seconds)
 
 
+def _between_kernels(call: Callable[[], object], calls: int) -> float:
+    """Seconds for each call on a CPU, as in a step: gloo's threads have gone to sleep, and must win a core back."""
+    x, total = torch.ones(128, 128), 0.0
+    dist.barrier()
+    for _ in range(calls):
+        start = time.perf_counter()
+        while (now := time.perf_counter()) < start + _KERNEL:
+            x @ x
+        call()
+        total += time.perf_counter() - now
+    dist.all_reduce(seconds := torch.tensor([total / calls]), dist.ReduceOp.MAX)
+    return float(seconds)
+
+
 def time_collectives(device: torch.device, per_node: int, seconds: float) -> Iterator[CollectiveTime]:
     """Over all ranks, over each node, across the nodes and in pairs, with all such groups running at once."""
     world = dist.get_world_size()
@@ -60,7 +76,10 @@ def time_collectives(device: torch.device, per_node: int, seconds: float) -> Ite
                 call = partial(_call, kind, whole, group)
                 call()
                 calls = max(1, min(20, int(each / 4 / _slowest(call, 1, device))))
-                took = statistics.median(_slowest(call, calls, device) for _ in range(3))
+                if device.type == "cpu":
+                    took = _between_kernels(call, max(3, min(3 * calls, int(each / _KERNEL))))
+                else:
+                    took = statistics.median(_slowest(call, calls, device) for _ in range(3))
                 yield CollectiveTime(kind, *span, whole.nbytes, took)
                 if took > each:
                     break

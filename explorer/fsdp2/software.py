@@ -10,7 +10,7 @@ from explorer.program.draft import views_in
 from explorer.program.instructions import Compute, Convert, Instruction, Program, Store, Task
 from explorer.program.pricing import Pricer
 
-HOST_WAIT = "host_wait"
+_NEGLIGIBLE = 0.002  # of a micro-step
 Section = tuple[Instruction, ...]
 
 
@@ -131,9 +131,10 @@ def _time(tasks: Iterable[Task]) -> float:
 
 
 def blocking_collectives(program: Program) -> list[Convert]:
-    """Those of activations, which the host issues from inside the layers."""
+    """Those of activations, which the host issues from inside the layers. A scalar is the loss, or a count."""
     items = (item for item in program.forward + program.backward if type(item) is Convert and not item.background)
-    return [item for item in items if item.communicates and program.buffers[item.target].kind == "activations"]
+    targets = ((item, program.buffers[item.target]) for item in items if item.communicates)
+    return [item for item, target in targets if target.kind == "activations" and target.layout.dims]
 
 
 def _with_host_waits(program: Program, pricer: Pricer) -> Program:
@@ -145,8 +146,8 @@ def _with_host_waits(program: Program, pricer: Pricer) -> Program:
     wait, busy = pricer.kernels.wait, _time(task for item in inline for task in _tasks(item) if not task.once)
     device = busy - wait.per_kernel * wait.kernels
     host = wait.issuing + gpu.kernels.host_collective * len(collectives)
-    each = Task(HOST_WAIT, (side_by_side(host, max(device, 0)) - busy) / len(collectives))
-    if each.time <= 0:
+    each = Task("host_wait", (side_by_side(host, max(device, 0)) - busy) / len(collectives))
+    if each.time * len(collectives) <= _NEGLIGIBLE * busy:
         return program
     targets = {item.target for item in collectives}
     return _changed(

@@ -18,7 +18,7 @@ _CORNER = 5  # the roofline's corner is rounded: a kernel near it reaches neithe
 # The kernels for shapes too thin to tile reach these shares of the plain rate and of the tensor cores'.
 _THIN_PLAIN, _THIN_FAST = 0.1, 0.01
 _PLAIN_ATTENTION_EFFICIENCY = 0.5  # without tensor cores
-BESIDE_FLASH2 = {"flash1": 0.65, "efficient": 0.5}  # assumed, for a kernel that a GPU has no rate for
+_BESIDE_FLASH2 = {"flash1": 0.65, "efficient": 0.5}  # assumed, for a kernel that a GPU has no rate for
 _TF32_PASSES = 3  # for each float32 product of the memory-efficient kernel
 _MATH_PASSES = 9  # over the scores, in the math kernel's forward. Its backward has half as many more.
 _CONVOLUTION_EFFICIENCY = 0.5
@@ -118,19 +118,23 @@ def attention_time(gpu: GPU, work: Work, tf32: bool, in_step: bool = False) -> f
     if call.dtype == "float32" and gpu.tf32_tflops and platform.kind == "cuda":
         peak, rate = gpu.peak_flops(call.dtype, True) / _TF32_PASSES, attention_rate(gpu, "flash2")
     elif peak <= 1e12 * gpu.fp32_tflops:
-        rate = AttentionRate(_PLAIN_ATTENTION_EFFICIENCY, narrow=1.0, wide=1.0, tail=0.0)
+        rate = _assumed_rate(gpu, _PLAIN_ATTENTION_EFFICIENCY)._replace(wide=1.0)
     narrowness = min(max(128 - call.width, 0) / 64, 1)
     share = rate.forward * (rate.wide if call.width > 128 else rate.narrow**narrowness) * rate.backward**backward
-    share *= _clock(gpu, flops / peak, 1, in_step) * keys / (keys + rate.prologue)
+    share *= _clock(gpu, flops / peak, not gpu.synchronous, in_step) * keys / (keys + rate.prologue)
     waves = max(blocks, 1) / gpu.sms
     return rate.latency + _roofline(flops / (peak * share) * (max(waves, 1) + rate.tail) / waves, memory)
 
 
 def attention_rate(gpu: GPU, kernel: str) -> AttentionRate:
     """A kernel that the GPU has no rate for goes by FlashAttention-2's."""
-    c, rates = gpu.kernels, dict(gpu.kernels.attention)
-    flash2 = rates.get("flash2") or AttentionRate(c.attention_efficiency * (1 + c.throttle))
-    return rates.get(kernel) or flash2._replace(forward=flash2.forward * BESIDE_FLASH2.get(kernel, 1))
+    rates = dict(gpu.kernels.attention)
+    flash2 = rates.get("flash2") or _assumed_rate(gpu, gpu.kernels.attention_efficiency)
+    return rates.get(kernel) or flash2._replace(forward=flash2.forward * _BESIDE_FLASH2.get(kernel, 1))
+
+
+def _assumed_rate(gpu: GPU, in_step: float) -> AttentionRate:
+    return AttentionRate(in_step * (1 + gpu.kernels.throttle), backward=0.92, narrow=1.0, tail=0.0, latency=0.0)
 
 
 def _math_attention_time(gpu: GPU, call: AttentionCall, tf32: bool, backward: bool, flops: float) -> float:

@@ -50,7 +50,7 @@ class Kernels:
     stream_efficiency: float = 0.85
     compiled_efficiency: float = 1.0  # of the kernels that torch.compile writes, beside that
     host: float = 10e-6  # to issue one op from Python
-    host_collective: float = 100e-6  # and a collective of activations, through the wrappers of a parallel layer
+    host_collective: float = 200e-6  # and a collective of activations, through the wrappers of a parallel layer
 
 
 @dataclass(frozen=True)

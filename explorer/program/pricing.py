@@ -25,6 +25,8 @@ from explorer.sharding.layout import Layout, Shape, ranks
 from explorer.sharding.routed import fullest_shape, in_rank_order, moves_rows, within_rows
 from explorer.sharding.strategy import Strategy
 
+_SPLIT_NORM_KERNELS, _SPLIT_NORM_PASSES = 10, 16  # of a split batch norm's backward, beyond the fused kernel's
+
 
 def lasting_bytes(graph: Graph, parameter: Parameter, settings: StepSettings) -> int:
     """What the GPUs that share a weight hold in all for it, its gradient and its optimizer's state, at the least."""
@@ -185,7 +187,11 @@ class Pricer:
             return (self.collective("all_gather", nbytes, strategy.exchange),)
         numbers = math.prod(shape) // shape[node.args["dim"]] if "dim" in node.args else 4 * shape[1]
         gathered = 4 * numbers * ranks(strategy.exchange, self.mesh)
-        scan = streaming_time(self.cluster.gpu, math.prod(shape) * itemsize(node.inputs[0].dtype))
+        gpu, numel, size = self.cluster.gpu, math.prod(shape), itemsize(node.inputs[0].dtype)
+        scan = streaming_time(gpu, numel * size)
+        if node.op == ops.BATCH_NORM_BACKWARD:  # it is written out in plain ops, which a CPU runs in float64
+            wide = 8 if gpu.synchronous else max(size, 4)
+            scan = _SPLIT_NORM_KERNELS * streaming_time(gpu, numel * _SPLIT_NORM_PASSES * wide / _SPLIT_NORM_KERNELS)
         return Task("compute", scan), self.collective("all_gather", gathered, strategy.exchange)
 
     def use(self, value: Value, source: Layout, target: Layout, overwrites: bool = False) -> Conversion | None:

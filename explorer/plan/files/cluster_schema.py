@@ -43,12 +43,12 @@ _KERNELS = _constants(
     fp8_efficiency=Field(_POSITIVE, default=0.85),
     fp8_tensorwise=Field(_POSITIVE, default=1.15),
     fp8_casts=Field(AMOUNT, default=1.0),
-    grouped_efficiency=Field(_POSITIVE, default=0.8),
+    grouped_efficiency=Field(_POSITIVE, default=1.0),
     streams_efficiency=Field(_POSITIVE, default=0.85),
     chunk_efficiency=Field(_POSITIVE, default=1.0),
     attention=Field(sequence(pair(TEXT, _ATTENTION_RATE)), default=()),
     compiled_efficiency=Field(_POSITIVE, default=1.0),
-    host_collective=Field(AMOUNT, default=100e-6),
+    host_collective=Field(AMOUNT, default=0.0),
 )
 _LINKS = _constants(
     Links,

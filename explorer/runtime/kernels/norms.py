@@ -92,8 +92,8 @@ def batch_norm(share: Share | None, x: Tensor, weight: Tensor | None, bias: Tens
         bias = None if bias is None else bias.to(weight.dtype).contiguous()
         out, mean, invstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
         return [out, mean, invstd.pow_(-2).sub_(eps).clamp_(min=0)]
-    dims, _, count = _per_channel(x)
-    var, mean = torch.var_mean(_wide(x), dims, correction=0) if x.numel() else (count, count)
+    *_, count = _per_channel(x)
+    mean, var = torch.batch_norm_update_stats(_wide(x), None, None, 0.0) if x.numel() else (count, count)
     counts, means, variances = share(torch.stack([count, mean, var])).unbind(1)
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
