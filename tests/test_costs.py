@@ -112,7 +112,7 @@ def test_compile_moves_only_what_enters_and_leaves_a_chain_of_pointwise_ops():
         return explorer.solve(graph, h100s(1), **options).compute_time
 
     # Eager, five ops read six tensors and write five. Fused, one is read and one written.
-    assert priced(compile=True) / priced() == pytest.approx(2 / 11, rel=0.02)
+    assert priced(compile=True) / priced() == pytest.approx(2 / 11 / H100.kernels.compiled_efficiency, rel=0.02)
 
 
 def test_the_host_limits_a_small_step_and_not_a_large_one():

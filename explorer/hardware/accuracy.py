@@ -33,6 +33,8 @@ def _about_kernels(graph: Graph, cluster: Cluster, sharers: int) -> list[Note]:
     known = {"", *gpu.measured}
     if "steps" in known:  # the published steps are of transformers in bfloat16
         known |= {"matmul bfloat16", "attention bfloat16"}
+    if any("experts" in run.traits and run.gpu == gpu.name for run in PUBLISHED):
+        known.add("expert_matmul bfloat16")
     unmeasured = [" in ".join(key.rsplit(" ", 1)) for key, t in times.items() if key not in known and t > notable]
     if not any(what == "steps" or what.startswith("matmul") for what in known):
         notes.append(

@@ -42,8 +42,8 @@ def predicted(row):
     try:
         with warnings.catch_warnings(action="ignore"):
             plan = rebuild(row)
-    except (explorer.ExplorerError, ValueError, TypeError) as error:
-        return row.cells.get("id"), "", "", " ".join(str(error).split())
+    except Exception as error:  # one row must not cost the others
+        return row.cells.get("id"), "", "", " ".join(str(error).split()) or repr(error)
     return row.cells.get("id"), f"{1e3 * plan.step_time * row.flushes:.1f}", f"{plan.peak_memory / 2**30:.2f}", ""
 
 
