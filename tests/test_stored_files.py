@@ -85,6 +85,16 @@ def test_the_stored_pipeline_opens_replays_and_trains(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_stored_fp8_plan_keeps_its_layers_and_software():
+    plan = explorer.load(DATA / "fp8-v2.json")
+    assert plan.fp8 and plan.settings.fp8_layers == {
+        f"blocks.{i}.{name}" for i in range(3) for name in ("qkv", "up", "down")
+    }
+    assert plan.settings.software == explorer.Software(attention="flash3") and plan.cluster.gpu.kernels.attention
+    assert plan.simulation.step_time == pytest.approx(plan.step_time) and replay_all([plan])[0].max_error < 0.1
+
+
+@pytest.mark.slow
 def test_source_from_the_stored_recipes_matches_one_device(tmp_path):
     cases = {}
     for stem, path in PLANS.items():

@@ -128,7 +128,9 @@ def software_of(row):
         fused_context=engine,
         expert_streams=engine,
         overlap_data=not row.says("no communication overlap"),
-        overlap_tensor="tp" in overlapped if overlapped else tuned or bool(row.says("async.?tp")),
+        overlap_tensor="tp" in overlapped
+        if overlapped
+        else tuned or bool(row.says("async.?tp") and not row.says("plain tp")),
         overlap_experts=tuned or bool(row.says("all-to-all overlapped")),
         flat_buffers=megatron,
         regather=megatron or nanotron,
@@ -170,7 +172,7 @@ def layout_of(row, shape):
         expert_tensor_parallel=bool(splits_experts),
         context_axis="cp" if cp > 1 else None,
         context=context if cp > 1 else "all_gather",
-        chunked_loss=bool(row.says("chunked loss")),
+        chunked_loss=bool(row.says(r"chunked loss|loss in \d+ chunks")),
         **_checkpoints(row, shape),
     )
     return mesh, recipe
@@ -243,7 +245,7 @@ def options_of(row, shape):
         "compile": bool(row.count("compile_or_fused", 0, least=0)) and not software.fused_ops,
         "fp8": "fp8" in row.text("matmul_dtype"),
         "tf32": True,
-        "reduce_dtype": "bf16" if row.says("bf16 gradient") else "fp32",
+        "reduce_dtype": "bf16" if row.says("bf16 gradient|mode pure") or row.runs_on("fms") else "fp32",
         "expert_imbalance": 1 if row.count("balanced_routing", 1, least=0) else None,
         "memory_budget": "1000TiB",  # the run did fit, so no budget may refuse it
     }
