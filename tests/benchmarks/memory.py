@@ -12,8 +12,6 @@ from tests.benchmarks import published
 from tests.benchmarks.tables import markdown, write_table
 
 TARGET = (0.06, 0.12)  # the median and the 90th percentile
-# Runs whose source says that they ran another program than the one that is rebuilt here.
-OTHER_PROGRAM = {"tt-8b-h100x8-b1-chunked-loss", "tt-7b-h100x8-tp2-ac"}
 
 
 def predictions():
@@ -37,7 +35,6 @@ def tables(rows):
         "Grade A": rows[rows.grade == "A"],
         "`training_runs.csv`": rows[in_training_runs],
         "`memory_runs.csv`": rows[~in_training_runs],
-        "All but the two that ran another program": rows[~rows.id.isin(OTHER_PROGRAM)],
     }
     summary = [[name, len(own), *(f"{share:.1%}" for share in quantiles(own))] for name, own in groups.items()]
     runs = [
