@@ -93,7 +93,8 @@ def batch_norm(share: Share | None, x: Tensor, weight: Tensor | None, bias: Tens
         out, mean, invstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
         return [out, mean, invstd.pow_(-2).sub_(eps).clamp_(min=0)]
     *_, count = _per_channel(x)
-    mean, var = torch.batch_norm_update_stats(_wide(x), None, None, 0.0) if x.numel() else (count, count)
+    wide = _wide(x if x.is_cuda else x.contiguous())  # with the channels last, a CPU sums in less precision
+    mean, var = torch.batch_norm_update_stats(wide, None, None, 0.0) if x.numel() else (count, count)
     counts, means, variances = share(torch.stack([count, mean, var])).unbind(1)
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
