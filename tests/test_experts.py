@@ -272,4 +272,4 @@ def test_the_search_finds_each_way_to_split_experts():
     )
     assert chosen(mixtral(16, 512, num_local_experts=64, intermediate_size=2048), 2, 8)[1] == (0, 1)
     assert chosen(mixtral(8, 16384, intermediate_size=256), 8)[1:] == ((), False)  # tokens outweigh the experts
-    assert chosen(mixtral(8, 256, num_local_experts=2), 2, 4)[2]  # more GPUs than experts, and few tokens
+    assert chosen(mixtral(8, 64, num_local_experts=2), 2, 4)[2]  # more GPUs than experts, and few tokens

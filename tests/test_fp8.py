@@ -122,7 +122,7 @@ def test_training_has_each_ranks_own_scales_as_torchao_does(tmp_path):
     training.check_on(2, partial(_trains_as_torchao, plan))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_the_source_converts_the_same_layers(tmp_path):
     model, batch = build("llama", **ALIGNED, num_hidden_layers=1)
     graph, cases = explorer.capture(model, (), batch), {}

@@ -85,7 +85,7 @@ def check_controls(page, view):
     type_budget(view, "lots")
     expect(view.get_by_role("status").first).to_contain_text("'lots'")
     shows_budget(view, need)
-    for change in (view.get_by_role("checkbox").click, lambda: view.get_by_role("slider").press("End")):
+    for change in (view.get_by_role("checkbox", name="tf32").click, lambda: view.get_by_role("slider").press("End")):
         before = step_time(view).text_content()
         change()
         expect(step_time(view)).not_to_have_text(before)
@@ -130,7 +130,7 @@ def check_it_says_when_the_kernel_is_gone(page):
     note = page.locator(".explorer-no-kernel").first
     expect(note).to_be_hidden()
     page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    page.locator(".explorer-widget").get_by_role("checkbox").click()
+    page.locator(".explorer-widget").get_by_role("checkbox", name="tf32").click()
     expect(note).to_be_visible()
 
 

@@ -143,7 +143,7 @@ def test_tensor_parallelism_around_experts_shares_out_their_work():
     assert folded.step_time < 1.5 * priced(EP, MIXTURE, options={"expert_imbalance": 1}).step_time
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_such_plans_still_match_one_device():
     torch.manual_seed(0)
     model = Decoder(replace(SMALL, experts=4, top_k=2, expert_ffn=8, shared_ffn=8, dense_layers=1))
