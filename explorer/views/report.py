@@ -30,15 +30,15 @@ def report_page(thing: Plan | Sweep, rows: Sequence[Sequence[Compared]], *, fram
         controls = render("controls.html", meshes=(), count=len(plans), has_fp8=len(rows) > 2)
     elif isinstance(thing, MeshComparison):
         controls = render("controls.html", meshes=list(map(plan_name, plans)))
-    # A toggle that changes nothing leaves a plan its programs, and such plans share what is drawn of them.
-    details: dict[int, Data | str] = {}
+    # A toggle that changes nothing leaves a plan its programs, and at one budget such plans share their drawing.
+    details: dict[tuple[int, int], Data | str] = {}
     settings = itertools.product((shown.fp8, not shown.fp8), (shown.tf32, not shown.tf32))
     variants: list[Data] = []
     with progress("Writing the report", len(plans) * len(rows)) as bar:
         for (fp8, tf32), row in zip(settings, rows, strict=False):
             entries = []
             for plan, baselines in row:
-                if (key := id(plan.programs)) not in details:
+                if (key := (id(plan.programs), plan.memory_budget)) not in details:
                     # A file draws its first plan as it loads. The others are unpacked when they are picked.
                     details[key] = packed_json(detail_data(plan)) if framed or plan is not shown else detail_data(plan)
                 entries.append(_entry(plan, baselines) | {"detail": list(details).index(key)})
