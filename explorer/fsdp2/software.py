@@ -1,6 +1,6 @@
 """What a run's `Software` does to a recipe's program: its overlap, its copies, and the host's time for collectives."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from explorer.graph import ops
@@ -11,7 +11,6 @@ from explorer.program.instructions import Compute, Convert, Instruction, Program
 from explorer.program.pricing import Pricer
 
 _NEGLIGIBLE = 0.002  # of a micro-step
-Section = tuple[Instruction, ...]
 
 
 def under_software(program: Program, pricer: Pricer, tensor_axis: int | None) -> Program:
@@ -28,7 +27,7 @@ def under_software(program: Program, pricer: Pricer, tensor_axis: int | None) ->
     return program if software.overlap_data else without_overlap(program, pricer.graph, settings.grad_accum)
 
 
-def _changed(program: Program, change: Callable[[Section], Iterable[Instruction]]) -> Program:
+def _changed(program: Program, change: Callable[[Sequence[Instruction]], Iterable[Instruction]]) -> Program:
     return replace(program, forward=tuple(change(program.forward)), backward=tuple(change(program.backward)))
 
 
@@ -83,7 +82,9 @@ def _sequence_first(item: Instruction, tensor_axis: int | None) -> Instruction:
     return replace(item, tasks=tuple(task for task in item.tasks if task.kind != "copy"))
 
 
-def _overlapped(section: Section, program: Program, pricer: Pricer, tensor_axis: int | None) -> Iterable[Instruction]:
+def _overlapped(
+    section: Sequence[Instruction], program: Program, pricer: Pricer, tensor_axis: int | None
+) -> Iterable[Instruction]:
     """A layer's collectives hide behind the section's matmuls, and the experts' behind any of its compute."""
     graph, computes = pricer.graph, [item for item in section if type(item) is Compute]
     matmuls = (item for item in computes if graph.nodes[item.node].op in (ops.MATMUL, ops.EXPERT_MATMUL))

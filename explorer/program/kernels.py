@@ -11,7 +11,7 @@ from explorer.hardware import Cluster
 from explorer.hardware.chunked_loss import ChunkedLoss
 from explorer.hardware.compiled_memory import fused_shares
 from explorer.hardware.compute import accumulating_time, kernel_time, streamed_experts_time
-from explorer.hardware.fp8 import Caster, Fp8Matmul
+from explorer.hardware.fp8 import Fp8Matmul
 from explorer.hardware.fused_loss import fused_loss
 from explorer.hardware.fusion import base_of, fuse
 from explorer.hardware.host import host_wait
@@ -41,8 +41,7 @@ class KernelPrices:
         if settings.fp8 and self.gpu.fp8_tflops and self.software.fp8_experts:
             self._roles = self._roles | _expert_roles(graph)
         self._accumulating = weight_gradients(graph) if self.software.flat_buffers else frozenset()
-        is_fused = self.software.fused_ops or self.software.fp8_scaling == "delayed" or (is_stock and settings.compile)
-        self._caster: Caster = "fused" if is_fused else "eager" if is_stock else "runtime"
+        self._caster = settings.fp8_caster(is_stock)
 
     def key(self, node: Node) -> Hashable:
         """Equal for nodes that cost alike under one strategy."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from explorer.graph import Graph
 from explorer.graph.fp8 import fp8_layers
+from explorer.hardware.fp8 import Caster
 from explorer.hardware.gpu import GPU
 from explorer.hardware.software import Software
 
@@ -40,6 +41,12 @@ class StepSettings:
     def fuses(self) -> bool:
         """Whether the ops between matmuls run as few kernels."""
         return self.compile or self.software.fused_ops
+
+    def fp8_caster(self, is_stock: bool) -> Caster:
+        """Whose kernels cast to float8, in stock PyTorch or else in Explorer's runtime."""
+        if self.software.fused_ops or self.software.fp8_scaling == "delayed" or (is_stock and self.compile):
+            return "fused"
+        return "eager" if is_stock else "runtime"
 
     def for_job(self, graph: Graph, gpu: GPU) -> "StepSettings":
         layers = fp8_layers(graph.unchunked or graph) if self.fp8 and gpu.fp8_tflops else frozenset()

@@ -58,7 +58,7 @@ def settings_notes(cluster: Cluster, settings: StepSettings, is_recipe: bool) ->
         why = "it takes an nn.Linear with features in multiples of 16, other than an output head or a router"
         why = why if cluster.gpu.fp8_tflops else f"the {cluster.gpu.name} has no float8 matmuls"
         notes.append(Note(f"fp8 changes nothing here: {why}.", "fp8_no_effect"))
-    elif settings.fp8 and is_recipe and not settings.fuses and settings.software.fp8_scaling != "delayed":
+    elif settings.fp8 and settings.fp8_caster(is_recipe) == "eager":
         text = "Without torch.compile, torchao's casts take longer than float8 saves. Pass compile=True."
         notes.append(Note(text, "fp8_eager"))
     if settings.software.changes:

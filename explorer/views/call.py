@@ -10,25 +10,11 @@ from explorer.pipeline.options import Pipeline
 from explorer.plan.plan import Plan
 from explorer.plan.recipe import Recipe
 from explorer.plan.summary.batch import samples_in
-from explorer.program.settings import EXPERT_IMBALANCE
+from explorer.program.settings import StepSettings
 from explorer.units import binary_unit, parse_bandwidth, parse_bytes
 
-_USUAL: dict[str, Any] = {
-    "recipe": None,
-    "pins": {},
-    "optimizer": "adamw",
-    "ema": False,
-    "offload": False,
-    "fp8": False,
-    "software": Software(),
-    "reduce_dtype": None,
-    "grad_accum": 1,
-    "expert_imbalance": EXPERT_IMBALANCE,
-    "compile": False,
-    "pipeline": None,
-    "target": "explorer",
-    "exhaustive": False,
-}
+_USUAL: dict[str, Any] = {"recipe": None, "pins": {}, "pipeline": None, "target": "explorer", "exhaustive": False}
+_USUAL |= {name: value for name, value in StepSettings().options.items() if name != "tf32"}  # which is always shown
 _MEASURED = "# `cluster` is yours, with its measurements."
 
 

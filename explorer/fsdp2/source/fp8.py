@@ -8,12 +8,16 @@ from explorer.graph.fp8 import ALIGNMENT, fp8_roles
 from explorer.plan.plan import Plan
 from explorer.program.instructions import Compute
 
+_Operands = tuple[str, tuple[int, ...], tuple[int, ...]]  # a layer's path, and a rank's shapes of its input and weight
+
 
 def fp8_lines(plan: Plan) -> Lines:
     """Before tensor parallelism and `fully_shard`, since it replaces the modules."""
     if not (layers := plan.settings.fp8_layers):
         return []
-    _check_alignment(plan)
+    operands = _operands(plan)
+    _check_alignment(operands)
+    has_odd_tokens = any(math.prod(x[:-1]) % ALIGNMENT for _, x, _ in operands)  # a weight's gradient sums over them
     mixed = {pattern_of(path) for path in plan.graph.modules if path not in layers}
     names = sorted({path if pattern_of(path) in mixed else pattern_of(path) for path in layers})
     emulate = 'mesh.device_type == "cpu"'
@@ -26,13 +30,12 @@ def fp8_lines(plan: Plan) -> Lines:
         "    for name, module in model.named_modules()",
         f"    if name in names or {PATTERN} in names",
         "}",
-        *call("config = Float8LinearConfig", emulate=emulate, pad_inner_dim="True" if _has_odd_tokens(plan) else None),
+        *call("config = Float8LinearConfig", emulate=emulate, pad_inner_dim="True" if has_odd_tokens else None),
         "model = convert_to_float8_training(model, config=config, module_filter_fn=lambda module, _: module in layers)",
     ]
 
 
-def _operands(plan: Plan) -> list[tuple[str, tuple[int, ...], tuple[int, ...]]]:
-    """For each float8 layer: its path, and a rank's shapes of its input and its weight."""
+def _operands(plan: Plan) -> list[_Operands]:
     graph, program = plan.graph, plan.program
     roles = fp8_roles(graph, plan.settings.fp8_layers)
 
@@ -44,15 +47,10 @@ def _operands(plan: Plan) -> list[tuple[str, tuple[int, ...], tuple[int, ...]]]:
     return [(graph.nodes[item.node].module, shape(item.inputs[0]), shape(item.inputs[1])) for item in runs]
 
 
-def _check_alignment(plan: Plan) -> None:
-    for path, _, weight in _operands(plan):
+def _check_alignment(operands: list[_Operands]) -> None:
+    for path, _, weight in operands:
         if any(size % ALIGNMENT for size in weight):
             raise ExplorerError(
                 f"a rank's part of {path!r} is {list(weight)}, and torchao's float8 needs multiples of {ALIGNMENT}. "
                 "Use less tensor parallelism, or run the plan with explorer.parallelize(model, plan)."
             )
-
-
-def _has_odd_tokens(plan: Plan) -> bool:
-    """A weight's gradient sums over them."""
-    return any(math.prod(x[:-1]) % ALIGNMENT for _, x, _ in _operands(plan))

@@ -9,7 +9,7 @@ from explorer.plan.recipe import Recipe
 from explorer.plan.summary.context import contexts
 from explorer.plan.summary.experts import expert_axes
 from explorer.program.instructions import Compute, Convert
-from explorer.program.settings import EXPERT_IMBALANCE
+from explorer.program.settings import StepSettings
 
 
 def refusal(plan: Plan, call: str = "to_torch()") -> str:
@@ -21,9 +21,8 @@ def refusal(plan: Plan, call: str = "to_torch()") -> str:
     )
     given: dict[str, object] = {"memory_budget": plan.memory_budget, "tf32": plan.tf32}
     given |= {"recipe": plan.request.recipe} if pinned else {}
-    defaults: dict[str, object] = {"optimizer": "adamw", "reduce_dtype": None, "grad_accum": 1, "compile": False}
-    defaults |= {"expert_imbalance": EXPERT_IMBALANCE, "ema": False, "offload": False, "fp8": False}
-    defaults |= {"recompute": "none" if pinned else "auto"}
+    defaults = StepSettings().options | {"recompute": "none" if pinned else "auto"}
+    del defaults["software"]  # stock PyTorch runs its own
     options = given | {key: plan.options[key] for key, default in defaults.items() if plan.options[key] != default}
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
     return "\n  ".join(
