@@ -17,10 +17,12 @@ from explorer.plan.summary import rates
 from explorer.plan.summary.charges import charges
 from explorer.plan.summary.outline import outline_of
 from explorer.plan.summary.sentence import sentence
+from explorer.plan.sweeps import Frontier
 from explorer.units import format_time
 from explorer.views.call import solve_call
 from explorer.views.fragments import changes_html
 from explorer.views.lanes import lanes_of
+from explorer.views.report import report_page
 from tests.helpers import Step, h100s, least_memory, mlp, mlp_graph, tight_plan
 from tests.view_models import BATCH, LENGTH, NASTY, nasty_plan, transformer
 
@@ -193,3 +195,12 @@ def test_a_stock_plan_shows_what_it_gives_up():
     shown = explorer.solve(graph, cluster, target="fsdp2")._repr_html_()
     assert "What stock PyTorch gives up" in shown
     assert f"runtime: {format_time(explorer.solve(graph, cluster).step_time)}" in shown
+
+
+def test_a_plan_that_a_frontier_reuses_is_drawn_against_each_budget():
+    tight = tight_plan(mlp_graph(512, 4096, 4096, 4096), h100s(2))
+    loose = replace(tight, request=replace(tight.request, memory_budget=2 * tight.memory_budget))
+    row = [(tight, ()), (loose, ())]
+    data = report_page(Frontier((tight, loose)), [row, row], framed=False).data
+    assert [[entry["detail"] for entry in variant["plans"]] for variant in data["variants"]] == [[0, 1], [0, 1]]
+    assert data["details"][data["first"]]["budget"] == loose.memory_budget
