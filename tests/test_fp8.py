@@ -14,7 +14,7 @@ import explorer
 from explorer.graph.fp8 import fp8_layers
 from explorer.runtime.kernels import fp8
 from tests import training
-from tests.helpers import Step, h100s, mlp_graph, one_device, random_plan, replay_all
+from tests.helpers import TOLERANCE, Step, h100s, mlp_graph, one_device, random_plan, replay_all
 from tests.stock_models import build
 from tests.test_torch_source import on_torchrun
 
@@ -133,6 +133,20 @@ def test_the_source_converts_the_same_layers(tmp_path):
         job = {"model": model, "batch": batch, "one_device": expected, "sums": False, "mesh": dict(plan.cluster.mesh)}
         cases[name] = plan, job | {"source": plan.to_torch()}
     assert all(result["error"] < 0.02 for result in on_torchrun(cases, tmp_path).values())
+
+
+@pytest.mark.sweep
+def test_deep_source_under_tensor_parallelism_differs_only_where_an_entry_rounds_the_other_way(tmp_path):
+    """A sum in another order can do that. A wrong gradient would show on every batch."""
+    model, batch = build("llama", **ALIGNED, num_hidden_layers=4)
+    plan = explorer.solve(explorer.capture(model, (), batch), h100s(2), fp8=True, recipe="fsdp+tp")
+    job = {"model": model, "sums": False, "mesh": dict(plan.cluster.mesh), "source": plan.to_torch()}
+    emulating, cases = in_torchao(model, plan.settings.fp8_layers), {}
+    for index in range(12):
+        own = batch | {name: torch.randint_like(batch[name], ALIGNED["vocab_size"]) for name in ("input_ids", "labels")}
+        cases[str(index)] = plan, job | {"batch": own, "one_device": one_device(emulating, (), own)}
+    errors = [result["error"] for result in on_torchrun(cases, tmp_path).values()]
+    assert min(errors) < TOLERANCE and max(errors) < 0.3
 
 
 def test_the_source_is_refused_where_torchao_would_fail():
