@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
@@ -38,6 +39,8 @@ class Watcher(TorchDispatchMode):
         if DTensor in types or AsyncCollectiveTensor in types:
             return NotImplemented
         result = func(*args, **kwargs or {})
+        if func.__name__.startswith("wait_tensor"):
+            time.sleep(0.005)  # gloo's thread holds a collective's tensors until it next gets a core
         tensors = [item for item in tree_leaves((args, result)) if torch.is_tensor(item)]
         self.add(tensors)
         for kind in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
