@@ -81,7 +81,14 @@ def inverted_by_hand(layer, x, ids, weights, experts):
     return (experts(x[order // ids.shape[1]], owners)[back].view(*ids.shape, -1) * weights[..., None]).sum(1)
 
 
-FORMS = {form.__name__: form for form in (added, scattered, assigned, inverted, inverted_by_hand)}
+def repeated_first(layer, x, ids, weights, experts):
+    owners, order = ids.flatten().sort()
+    tokens = torch.arange(len(x)).unsqueeze(1).expand(ids.shape).reshape(-1)
+    rows = experts(x[tokens][order], owners)[order.argsort()]
+    return torch.zeros_like(x).index_add(0, tokens, rows * weights.reshape(-1, 1))
+
+
+FORMS = {form.__name__: form for form in (added, scattered, assigned, inverted, inverted_by_hand, repeated_first)}
 
 
 class Mixture(nn.Module):

@@ -55,6 +55,42 @@ def test_each_way_to_put_rows_back_is_recognized(form):
     assert_routed(mixture_call(form=FORMS[form]))
 
 
+@pytest.mark.parametrize("choices", [1, 3])
+@pytest.mark.parametrize("form", FORMS)
+def test_no_form_makes_data_parallelism_send_activations(form, choices):
+    graph = explorer.capture(*mixture_call(form=FORMS[form], choices=choices))
+    assert set(explorer.solve(graph, h100s(2), recipe="ddp").collectives().kind) == {"all_reduce"}
+
+
+def twice_each(rows):
+    return torch.arange(2 * rows) // 2
+
+
+BY_INDEX = {  # and whether each row of the result needs only its own
+    "picked": (lambda x: x[twice_each(8)], True),
+    "selected": (lambda x: x.index_select(0, twice_each(8).int()), True),
+    "added": (lambda x: x.index_add(0, twice_each(8), x.repeat_interleave(2, 0).sin(), alpha=3), True),
+    "put": (lambda x: x.index_put((twice_each(8),), x.repeat_interleave(2, 0).sin(), accumulate=True), True),
+    "in place": (lambda x: x.clone().index_add_(0, twice_each(8), x[twice_each(8)].sin()), True),
+    "transposed": (lambda x: x.T.index_select(0, twice_each(8)).view(8, 16), True),
+    "one row put": (lambda x: x.index_put((twice_each(8),), x[0], accumulate=True), False),
+    "overwritten": (lambda x: x.index_put((torch.arange(8),), x.sin()), False),
+    "tiled": (lambda x: x[torch.arange(16) % 8], False),
+    "some rows": (lambda x: x[twice_each(4)], False),
+    "columns": (lambda x: x[:, twice_each(8)] + x.index_select(1, twice_each(8)), False),
+    "none": (lambda x: torch.cat([x[twice_each(0)], x]), False),
+}
+
+
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_an_index_that_repeats_each_row_is_traced_as_a_repeat(name):
+    function, is_repeat = BY_INDEX[name]
+    model = Step(lambda m, x: function(m.net(x)).cumsum(1).square().mean(), net=nn.Linear(8, 8))
+    graph = explorer.capture(*(call := (model, (torch.randn(8, 8),), {})))
+    assert is_repeat != any("index" in node.op for node in graph.nodes)
+    assert_the_graph_is_the_model(graph, call)
+
+
 @pytest.mark.parametrize("offsets", OFFSETS)
 def test_each_way_to_count_is_recognized(offsets):
     assert_routed(mixture_call(offsets=OFFSETS[offsets], experts=5, choices=3))

@@ -15,7 +15,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._mode_utils import no_dispatch
 
-from explorer.capture.known import evaluate
+from explorer.capture.known import evaluate, untraced
 from explorer.capture.quantized import dequantize
 from explorer.capture.recorder import Recorder, Rewrite
 from explorer.errors import ExplorerError
@@ -273,6 +273,36 @@ def masked_assignment(recorder: Recorder, func: Any, a: Args) -> Any:
     trailing = x.ndim - (len(a["indices"]) - 1) - masks[0].ndim
     mask = masks[0].reshape(*masks[0].shape, *[1] * trailing)
     return torch.where(mask, a["values"].reshape(()).to(x.dtype), x)
+
+
+def _repeats(recorder: Recorder, x: torch.Tensor, a: Args) -> int:
+    """k, if the op's one index is `arange(len(x)).repeat_interleave(k)` by whatever ops. Otherwise 0."""
+    index, *others = a["indices"] if "indices" in a else [a["index"]]
+    if others or index is None or index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
+        return 0
+    if not (x.ndim and x.numel() and x.is_floating_point()) or a.get("dim", 0) % x.ndim or len(index) % len(x):
+        return 0
+    value, repeats = recorder.read(index), len(index) // len(x)
+    with untraced():
+        known = evaluate(recorder.builder, value, {})
+        return repeats if known is not None and known.equal(torch.arange(len(known)) // repeats) else 0
+
+
+@rewrite("repeated_rows", aten.index.Tensor, aten.index_select.default, aten.index_put.default, aten.index_add.default)
+def repeated_rows(recorder: Recorder, func: Any, a: Args) -> Any:
+    """An index that only repeats each row, as for a token's experts, and the sum back. Neither needs other rows."""
+    x, rows = a["self"], a.get("values", a.get("source"))
+    repeats = _repeats(recorder, x, a)
+    shape = (len(x) * repeats, *x.shape[1:]) if repeats else ()
+    if repeats and rows is None:
+        same = x.unsqueeze(1).expand(len(x), repeats, *x.shape[1:]).clone().reshape(shape)
+    elif repeats and rows is not None and a.get("accumulate", True) and (rows.shape, rows.dtype) == (shape, x.dtype):
+        same = aten.add(x, rows.unflatten(0, (len(x), repeats)).sum(1), alpha=a.get("alpha", 1))
+    else:
+        return masked_assignment(recorder, func, a) if func is aten.index_put.default else NotImplemented
+    with recorder.paused():
+        result = func(**a)  # for its strides
+    return recorder.hold(result, recorder.read(same))
 
 
 @rewrite("conjugate_number", aten._conj.default)
