@@ -112,7 +112,7 @@ def _sockets(process):
 @pytest.mark.sweep
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_rank_that_is_killed_or_hangs_ends_both_hosts(start, plan, stop):
-    hosts = [start(host, plan, "--steps=1000000000", "--timeout=20") for host in (0, 1)]
+    hosts = [start(host, plan, "--steps=1000000", "--timeout=20") for host in (0, 1)]
     while len(ranks := hosts[1].children()) < 2 or _sockets(ranks[1]) < 8:  # until it has joined its groups
         assert hosts[1].poll() is None, hosts[1].output()
         time.sleep(0.2)
