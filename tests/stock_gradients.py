@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -71,4 +72,5 @@ if __name__ == "__main__":
         results[name] = run(case)
     if dist.get_rank() == 0:
         (folder / "results.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # a gloo thread that frees a tensor while Python shuts down aborts the process

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 import weakref
@@ -122,4 +123,5 @@ if __name__ == "__main__":
         results[name] = run(case)
         if dist.get_rank() == 0:
             (folder / "results.json").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # a gloo thread that frees a tensor while Python shuts down aborts the process
