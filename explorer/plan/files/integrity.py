@@ -122,6 +122,10 @@ def _check_operands(node: Node) -> None:
             _require(isinstance(given, Operand | Number | None), "an operand is no tensor or number")
 
 
+def _are_axes(axes: tuple[int, ...], mesh: Mesh) -> bool:
+    return len(axes) == len(set(axes) & set(range(len(mesh))))
+
+
 def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
     axes = [axis for group in (*layout.dims, layout.partial) for axis in group]
     _require(len(set(axes)) == len(axes) and all(0 <= axis < len(mesh) for axis in axes), "a layout has wrong axes")
@@ -149,7 +153,7 @@ def _check_steps(convert: Convert, source: Buffer, target: Buffer, values: dict[
     _require(chain == [*(step.before for step in convert.steps), target.layout], "a conversion has wrong steps")
     for step in convert.steps:
         _check_layout(step.after, values[source.value], mesh)
-        _require(step.axes and set(step.axes) <= set(range(len(mesh))), "a step has wrong axes")
+        _require(step.axes and _are_axes(step.axes, mesh), "a step has wrong axes")
     _require(convert.deferred <= len(convert.steps), "a conversion defers steps that it does not have")
     _require(not convert.resident or source.kind == "weights", "what is resident is not a weight")
     torch_dtype(convert.wire_dtype), torch_dtype(convert.dtype)
@@ -205,6 +209,5 @@ def _check_program(program: Program, graph: Graph, values: dict[int, Value], mes
             case Update(node):
                 _require(nodes[node].op == "parameter", "the optimizer updates what is not a parameter")
         for task in getattr(instruction, "tasks", ()):
-            on_mesh = all(0 <= axis < len(mesh) for axis in task.axes)
-            _require(on_mesh and (task.axes or task.link in ("", "host")), "a task has wrong axes")
+            _require(_are_axes(task.axes, mesh) and (task.axes or task.link in ("", "host")), "a task has wrong axes")
     _require(not pending and covered == set(nodes), "its program is incomplete")
