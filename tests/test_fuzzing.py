@@ -60,6 +60,14 @@ def test_a_plan_that_lacks_an_enclosing_module_is_usable(tmp_path):
     assert crashes_of(plan_uses(plan, plan, tmp_path)) == []
 
 
+def test_a_name_with_half_a_surrogate_pair_stays_in_the_tables(tmp_path):
+    document = read(DATA / "plan-v2-calibrated.json")
+    for node in document["plan"]["graph"]["nodes"]:
+        node["source"] = "\udce9.py:1"  # as Python reads a file name that is not UTF-8
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    assert set(explorer.load(tmp_path / "plan.json").nodes().source) == {"\udce9.py:1"}
+
+
 def node_of(plan, op):
     return next(node for node in plan["graph"]["nodes"] if node["op"] == op)
 
@@ -72,9 +80,12 @@ def put(*keys, value):
     return lambda plan: at(plan, keys[:-1]).__setitem__(keys[-1], value)
 
 
-def drop_axes(plan):
-    tasks = (task for item in plan["programs"][0]["backward"] for task in item.get("tasks", ()))
-    next(task for task in tasks if task["link"])["axes"] = []
+def set_axes(axes):
+    def damage(plan):
+        tasks = (task for item in plan["programs"][0]["backward"] for task in item.get("tasks", ()))
+        next(task for task in tasks if task["link"])["axes"] = axes
+
+    return damage
 
 
 @pytest.mark.parametrize(
@@ -96,7 +107,8 @@ def drop_axes(plan):
         (put("settings", "reduce_dtype", value="x"), "'x' is not a dtype"),
         (put("peak_memory", value=-1), "peak_memory is -1"),
         (put("programs", 0, "accumulator_bytes", value=2**62), "its state is larger than its peak"),
-        (drop_axes, "a task has wrong axes"),
+        (set_axes([]), "a task has wrong axes"),
+        (set_axes([0, 0]), "a task has wrong axes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer import deferred
+from explorer.frames import data_frame
 from explorer.hardware import Cluster
 from explorer.plan.plan import Plan
 from explorer.plan.summary import rates
@@ -138,9 +139,8 @@ class ClusterComparison:
         """A row of predictions for each cluster. `batch_size` is that of one micro-step over all GPUs. `headroom` is
         the GPU's memory less the peak, and `free_memory` less the plan's `device_memory`. What is unknown is NaN.
         `fastest` and `cheapest` are true of ties too."""
-        import pandas as pd
 
-        table = pd.DataFrame([self._row(offer) for offer in self.offers]).assign(cluster=self.names)
+        table = data_frame([self._row(offer) for offer in self.offers]).assign(cluster=self.names)
         for measure, column in (("step_time", "fastest"), ("cost", "cheapest")):
             table[column] = table.index.isin(self.leaders(measure))
         return table
@@ -171,7 +171,6 @@ class ClusterComparison:
 
     def readable(self) -> "pd.DataFrame":
         """The table as text with units, less the columns that are empty."""
-        import pandas as pd
 
         table = self.table()
         rate = "tokens_per_second" if table.tokens_per_second.notna().any() else "samples_per_second"
@@ -198,7 +197,7 @@ class ClusterComparison:
         for measure in ("step_time", "gpu_hours", "cost"):
             if len(tied := self.leaders(measure)) > 1 and (title := forms[measure][0]) in columns:
                 columns[title] = [f"{text} (tie)" if row in tied else text for row, text in enumerate(columns[title])]
-        return pd.DataFrame(columns)
+        return data_frame(columns)
 
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write a report that opens with no network."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from explorer.frames import data_frame
 from explorer.traces.timeline import COMM_KINDS, COMPUTE_KINDS, Timeline
 from explorer.units import format_time
 
@@ -78,7 +79,6 @@ def largest(rows: Iterable[Row], count: int) -> list[Row]:
 
 
 def frame(rows: Sequence[Row]) -> "pd.DataFrame":
-    import pandas as pd
 
-    table = pd.DataFrame(rows, columns=Row._fields).astype({"measured": float, "predicted": float})
+    table = data_frame(rows, columns=Row._fields).astype({"measured": float, "predicted": float})
     return table.assign(difference=table.measured - table.predicted)

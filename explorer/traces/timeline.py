@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from explorer.frames import data_frame
 from explorer.units import format_time
 
 if TYPE_CHECKING:
@@ -140,9 +141,8 @@ class Timeline(Sequence[Span]):
 
     def table(self) -> "pd.DataFrame":
         """A row for each span."""
-        import pandas as pd
 
-        return pd.DataFrame(self.spans, columns=Span._fields).assign(time=lambda frame: frame.end - frame.start)
+        return data_frame(self.spans, columns=Span._fields).assign(time=lambda frame: frame.end - frame.start)
 
     def __repr__(self) -> str:
         return (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from explorer.frames import data_frame
 from explorer.plan.summary.headline import Figure
 from explorer.runtime.replay.run import Run
 from explorer.traces.compare import Comparison
@@ -36,7 +37,7 @@ def _difference(row: Row) -> str:
 
 def _table(rows: Sequence[Row], what: str) -> pd.DataFrame:
     measured = ["not measured" if row.measured is None else format_time(row.measured) for row in rows]
-    return pd.DataFrame(
+    return data_frame(
         {
             what: [row.name for row in rows],
             "Measured": measured,
@@ -122,7 +123,7 @@ def _kernels_section(timeline: Timeline) -> Section:
         (name if len(name) <= 120 else f"{name[:119]}…", kind, f"{len(each):,}", format_time(sum(each)))
         for (name, kind), each in top
     ]
-    return Section("Costliest kernels", "", pd.DataFrame(rows, columns=["Kernel", "Kind", "Calls", "Measured"]))
+    return Section("Costliest kernels", "", data_frame(rows, columns=["Kernel", "Kind", "Calls", "Measured"]))
 
 
 def _comparison_page(comparison: Comparison) -> Page:
@@ -148,7 +149,7 @@ def _trace_page(trace: Trace) -> Page:
     if trace.steps:
         figures = {number: _figures(step, None, "Step time") for number, step in trace.steps.items()}
         rows = [{"Step": number} | {f.label: f.value for f in of_step} for number, of_step in figures.items()]
-        sections.append(Section("Steps", "", pd.DataFrame(rows)))
+        sections.append(Section("Steps", "", data_frame(rows)))
     sentence = f"Measured on {trace.device}." if trace.device else ""
     return page_of(
         trace.name,

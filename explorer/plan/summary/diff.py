@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from explorer import deferred
 from explorer.errors import ExplorerError
+from explorer.frames import data_frame
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
@@ -58,9 +59,8 @@ class Diff:
         return summary_of(self.before, self.after, self.changes, self.typical_error)
 
     def table(self) -> "pd.DataFrame":
-        import pandas as pd
 
-        return pd.DataFrame(self.changes, columns=list(Change._fields))
+        return data_frame(self.changes, columns=list(Change._fields))
 
     def __len__(self) -> int:
         return len(self.changes)

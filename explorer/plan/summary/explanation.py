@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from explorer import deferred
+from explorer.frames import data_frame
 from explorer.graph import Node
 from explorer.plan.pins import Pins, pinned_nodes
 from explorer.plan.plan import Plan
@@ -77,9 +78,8 @@ class Explanation:
         return ("+" if alternative.cost >= 0 else "") + self.share(alternative.cost)
 
     def table(self) -> "pd.DataFrame":
-        import pandas as pd
 
-        return pd.DataFrame(self.alternatives, columns=list(Alternative._fields))
+        return data_frame(self.alternatives, columns=list(Alternative._fields))
 
     def __repr__(self) -> str:
         width = max(len(placed(each.placement)) for each in self.alternatives)

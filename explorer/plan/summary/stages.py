@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from explorer.frames import data_frame
 from explorer.pipeline.cuts import modules_between
 from explorer.pipeline.schedules import in_flight
 from explorer.plan.pipelined import PipelinePlan
@@ -55,9 +56,8 @@ def stage_rows(plan: Plan) -> list[StageRow]:
 
 
 def stage_table(plan: Plan) -> "pd.DataFrame":
-    import pandas as pd
 
-    return pd.DataFrame(stage_rows(plan))
+    return data_frame(stage_rows(plan))
 
 
 def by_stage(plan: Plan, table: Callable[[Plan], "pd.DataFrame"]) -> "pd.DataFrame":
@@ -69,7 +69,6 @@ def by_stage(plan: Plan, table: Callable[[Plan], "pd.DataFrame"]) -> "pd.DataFra
 
 def rank_memory_table(plan: PipelinePlan) -> "pd.DataFrame":
     """All that does not stay throughout the step counts as activations."""
-    import pandas as pd
 
     ranks = plan.schedule.ranks
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].peak)
@@ -80,7 +79,7 @@ def rank_memory_table(plan: PipelinePlan) -> "pd.DataFrame":
         {"time": time, **standing, "activations": total - sum(standing.values()), "total": total}
         for time, total in ranks[fullest].memory
     ]
-    return pd.DataFrame(rows)
+    return data_frame(rows)
 
 
 def modules_text(modules: Sequence[str]) -> str:

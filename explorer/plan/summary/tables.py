@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from explorer.frames import data_frame
 from explorer.graph import ops
 from explorer.plan.plan import Plan
 from explorer.plan.summary.batch import samples_in
@@ -56,7 +57,7 @@ def node_table(plan: Plan) -> pd.DataFrame:
                 "collectives": ", ".join(collectives.get(node.id, ())),
             }
         )
-    return pd.DataFrame(rows)
+    return data_frame(rows)
 
 
 def collective_table(plan: Plan) -> pd.DataFrame:
@@ -96,17 +97,17 @@ def collective_table(plan: Plan) -> pd.DataFrame:
                     1 if task.once or event.section == "optimizer" else plan.settings.grad_accum,
                 )
             )
-    return pd.DataFrame(rows, columns=_COLLECTIVE_COLUMNS)
+    return data_frame(rows, columns=_COLLECTIVE_COLUMNS)
 
 
 def memory_table(plan: Plan) -> pd.DataFrame:
     rows = [(time, *sizes, sum(sizes)) for time, sizes in plan.simulation.memory]
-    return pd.DataFrame(rows, columns=["time", *MEMORY_KINDS, "total"])
+    return data_frame(rows, columns=["time", *MEMORY_KINDS, "total"])
 
 
 def sweep_table(plans: Sequence[Plan]) -> pd.DataFrame:
     figures = ("memory_budget", "peak_memory", "step_time", "exposed_comm_time", "gap")
-    table = pd.DataFrame([{"mesh": p.cluster.mesh} | {name: getattr(p, name) for name in figures} for p in plans])
+    table = data_frame([{"mesh": p.cluster.mesh} | {name: getattr(p, name) for name in figures} for p in plans])
     if not any(plan.pipeline for plan in plans):
         return table
     return table.assign(
