@@ -139,7 +139,6 @@ class ClusterComparison:
         """A row of predictions for each cluster. `batch_size` is that of one micro-step over all GPUs. `headroom` is
         the GPU's memory less the peak, and `free_memory` less the plan's `device_memory`. What is unknown is NaN.
         `fastest` and `cheapest` are true of ties too."""
-
         table = data_frame([self._row(offer) for offer in self.offers]).assign(cluster=self.names)
         for measure, column in (("step_time", "fastest"), ("cost", "cheapest")):
             table[column] = table.index.isin(self.leaders(measure))
@@ -171,7 +170,6 @@ class ClusterComparison:
 
     def readable(self) -> "pd.DataFrame":
         """The table as text with units, less the columns that are empty."""
-
         table = self.table()
         rate = "tokens_per_second" if table.tokens_per_second.notna().any() else "samples_per_second"
         forms: dict[str, tuple[str, Any]] = {

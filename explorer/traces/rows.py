@@ -79,6 +79,5 @@ def largest(rows: Iterable[Row], count: int) -> list[Row]:
 
 
 def frame(rows: Sequence[Row]) -> "pd.DataFrame":
-
     table = data_frame(rows, columns=Row._fields).astype({"measured": float, "predicted": float})
     return table.assign(difference=table.measured - table.predicted)

@@ -141,7 +141,6 @@ class Timeline(Sequence[Span]):
 
     def table(self) -> "pd.DataFrame":
         """A row for each span."""
-
         return data_frame(self.spans, columns=Span._fields).assign(time=lambda frame: frame.end - frame.start)
 
     def __repr__(self) -> str:

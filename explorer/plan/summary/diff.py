@@ -59,7 +59,6 @@ class Diff:
         return summary_of(self.before, self.after, self.changes, self.typical_error)
 
     def table(self) -> "pd.DataFrame":
-
         return data_frame(self.changes, columns=list(Change._fields))
 
     def __len__(self) -> int:

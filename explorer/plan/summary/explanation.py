@@ -78,7 +78,6 @@ class Explanation:
         return ("+" if alternative.cost >= 0 else "") + self.share(alternative.cost)
 
     def table(self) -> "pd.DataFrame":
-
         return data_frame(self.alternatives, columns=list(Alternative._fields))
 
     def __repr__(self) -> str:

@@ -56,7 +56,6 @@ def stage_rows(plan: Plan) -> list[StageRow]:
 
 
 def stage_table(plan: Plan) -> "pd.DataFrame":
-
     return data_frame(stage_rows(plan))
 
 
@@ -69,7 +68,6 @@ def by_stage(plan: Plan, table: Callable[[Plan], "pd.DataFrame"]) -> "pd.DataFra
 
 def rank_memory_table(plan: PipelinePlan) -> "pd.DataFrame":
     """All that does not stay throughout the step counts as activations."""
-
     ranks = plan.schedule.ranks
     fullest = max(range(len(ranks)), key=lambda rank: ranks[rank].peak)
     standing = {

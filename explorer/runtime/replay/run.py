@@ -10,6 +10,7 @@ from torch import Tensor
 
 from explorer import deferred
 from explorer.errors import positive_int
+from explorer.frames import data_frame
 from explorer.plan.plan import Plan
 from explorer.plan.summary.headline import Figure, title
 from explorer.traces.matching import other_gpu
@@ -156,7 +157,7 @@ class Run(Measured, Reported):
         measured, predicted = (node_times(side, COMPUTE_KINDS) for side in (self.timeline, self.predicted))
         nodes = [node for node in self.plan.graph.nodes if node.name in measured or node.name in predicted]
         table = frame([Row(n.name, measured.get(n.name, 0.0), predicted.get(n.name, 0.0)) for n in nodes])
-        return table.assign(op=[n.op for n in nodes], phase=[n.phase for n in nodes], module=[n.module for n in nodes])
+        return table.join(data_frame([(n.op, n.phase, n.module) for n in nodes], columns=["op", "phase", "module"]))
 
     def misses(self, count: int = 10) -> "pd.DataFrame":
         """The nodes and collectives that the prediction misses by most. A repeated block's are added up."""
