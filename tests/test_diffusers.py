@@ -94,7 +94,7 @@ def lora_check(name, folder):
     return partial(adapted, name, planned(with_lora(build(name, "meta")), name, "fsdp", folder), folder)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_they_load_train_and_export(tmp_path):
     check_on(2, *(checks_of(name, "fsdp", tmp_path)[0] for name in ("dit", "flux", "unet")))
 

@@ -134,6 +134,7 @@ def check_it_says_when_the_kernel_is_gone(page):
     expect(note).to_be_visible()
 
 
+@pytest.mark.sweep
 def test_a_notebook_from_its_first_run_to_an_untrusted_copy(tmp_path):
     needs(has_module("notebook"), "Notebook 7")
     with chromium() as browser, jupyterlab(tmp_path, CELLS) as url:

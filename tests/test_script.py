@@ -44,6 +44,7 @@ def losses_of(rows, *options):
     return [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", done.stdout)]
 
 
+@pytest.mark.sweep
 def test_the_script_fine_tunes_smollm2(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     try:
