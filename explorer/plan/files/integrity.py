@@ -127,8 +127,8 @@ def _are_axes(axes: tuple[int, ...], mesh: Mesh) -> bool:
 
 
 def _check_layout(layout: Layout, value: Value, mesh: Mesh) -> None:
-    axes = [axis for group in (*layout.dims, layout.partial) for axis in group]
-    _require(len(set(axes)) == len(axes) and all(0 <= axis < len(mesh) for axis in axes), "a layout has wrong axes")
+    axes = tuple(axis for group in (*layout.dims, layout.partial) for axis in group)
+    _require(_are_axes(axes, mesh), "a layout has wrong axes")
     _require(len(layout.dims) == len(layout.units) == len(value.shape), "a layout has the wrong rank")
     _require(
         all(unit > 0 and size % unit == 0 for size, unit in zip(value.shape, layout.units, strict=True)),
