@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,19 @@ def test_settings_that_no_published_row_has_are_built(cells):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "dp, cp, tp, ep, notes, of_one_expert",
+    [(1, 4, 2, 4, "", 2), (2, 2, 2, 4, "experts also split by tp", 2), (2, 2, 2, 4, "", 1), (1, 2, 4, 2, "", 4)],
+)
+def test_experts_are_split_as_the_row_says(dp, cp, tp, ep, notes, of_one_expert):
+    degrees = {"dp": str(dp), "cp": str(cp), "tp": str(tp), "ep": str(ep), "notes": notes}
+    row = Row(SMALL | MIXTURE | degrees | {"layers": "1"})
+    mesh, recipe = layout_of(row, shape_of(row))
+    assert math.prod(mesh[axis] for axis in recipe.expert_axis) == ep
+    assert (mesh["tp"] if recipe.expert_tensor_parallel else 1) == of_one_expert
+    assert not parallel_runs.predicted(row)[-1]
+
+
 def test_the_command_prints_only_csv_and_reads_no_measurement(tmp_path):
     rows = [SMALL | {"step_time_ms": time} for time in ("1", "99999")]
     rows += [SMALL | {"id": "a, b", "gpu": "abacus"}, SMALL | {"hidden": ""}, SMALL | {"tp": "3"}]

@@ -140,16 +140,23 @@ def software_of(row):
     )
 
 
+def _expert_axes(row):
+    """The ranks that `ep` takes from the data axis, and the inner axes that it takes whole."""
+    ep, sizes = row.count("ep", 1), {"cp": row.count("cp", 1), "tp": row.tp}
+    if row.dp * sizes["cp"] * row.tp % ep:
+        raise ValueError("ep does not divide dp * cp * tp")
+    with_tp, without = [["tp"], ["cp", "tp"]], [[], ["cp"]]
+    for inner in without + with_tp if row.says("also split by tp") else with_tp + without:
+        of_data, rest = divmod(ep, math.prod(sizes[axis] for axis in inner))
+        if not rest and row.dp % of_data == 0:
+            return of_data, inner
+    raise ValueError("ep takes only some of the ranks of cp or tp, and a Recipe's expert_axis takes whole axes")
+
+
 def layout_of(row, shape):
     """The mesh, outermost first as in Megatron, and the recipe."""
-    dp, cp, tp, ep = row.dp, row.count("cp", 1), row.tp, row.count("ep", 1) if shape.experts else 1
-    splits_experts = shape.experts and tp > 1 and dp % ep == 0 and (ep % tp or row.says("also split by tp"))
-    inner = [] if splits_experts else ["tp"] * (ep % tp == 0)
-    of_data = ep // (tp if inner else 1)
-    if dp % of_data and of_data % cp == 0:
-        inner, of_data = ["cp", *inner], of_data // cp
-    if dp % of_data:
-        raise ValueError("ep does not divide dp * cp * tp")
+    dp, cp, tp = row.dp, row.count("cp", 1), row.tp
+    of_data, inner = _expert_axes(row) if shape.experts else (1, [])
     sharding = row.text("dp_sharding", "zero1" if row.runs_on("megatron") else "fsdp")
     if sharding not in ("none", "ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp"):
         raise ValueError(f"dp_sharding {sharding!r} is not known")
@@ -169,7 +176,7 @@ def layout_of(row, shape):
         tensor_axis="tp" if tp > 1 else None,
         tensor_parallel=_styles(shape) if tp > 1 and not row.count("sequence_parallel", 1, least=0) else None,
         expert_axis=[axis for axis in ("ep", *inner) if axis in mesh] if shape.experts else (),
-        expert_tensor_parallel=bool(splits_experts),
+        expert_tensor_parallel=bool(shape.experts) and tp > 1 and "tp" not in inner,
         context_axis="cp" if cp > 1 else None,
         context=context if cp > 1 else "all_gather",
         chunked_loss=bool(row.says(r"chunked loss|loss in \d+ chunks")),
