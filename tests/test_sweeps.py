@@ -116,6 +116,13 @@ def test_offers_of_the_same_gpus_have_different_names():
     ]
 
 
+def test_a_gpus_name_with_half_a_surrogate_pair_stays_in_the_comparison(tmp_path):
+    name = "caf\udce9"  # as Python reads an argument that is not UTF-8
+    comparison = offers_of(explorer.Cluster(explorer.GPU(name, "1GiB", "1TB/s", 20), {"dp": 2}), h100s(2))
+    assert comparison.table().cluster[0] == comparison.readable().Cluster[0] == f"2 × {name}"
+    assert name in repr(comparison) and "2 × caf" in comparison.to_html(tmp_path / "clusters.html").read_text()
+
+
 def test_ties_are_marked_but_a_higher_price_for_the_same_cluster_is_no_tie():
     clusters = [h100s(2), h100s(2), h100s(2, link="440GB/s"), explorer.Cluster("t4", {"dp": 2})]
     comparison = offers_of(*clusters, prices=[2.01, 2, 2, 2], samples=1e9)

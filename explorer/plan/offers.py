@@ -139,13 +139,13 @@ class ClusterComparison:
         """A row of predictions for each cluster. `batch_size` is that of one micro-step over all GPUs. `headroom` is
         the GPU's memory less the peak, and `free_memory` less the plan's `device_memory`. What is unknown is NaN.
         `fastest` and `cheapest` are true of ties too."""
-        table = data_frame([self._row(offer) for offer in self.offers]).assign(cluster=self.names)
+        table = data_frame([self._row(offer, name) for offer, name in zip(self.offers, self.names, strict=True)])
         for measure, column in (("step_time", "fastest"), ("cost", "cheapest")):
             table[column] = table.index.isin(self.leaders(measure))
         return table
 
-    def _row(self, offer: Offer) -> dict[str, Any]:
-        row: dict[str, Any] = {"cluster": offer.name, "gpus": offer.cluster.n_gpus, "fits": offer.plan is not None}
+    def _row(self, offer: Offer, name: str) -> dict[str, Any]:
+        row: dict[str, Any] = {"cluster": name, "gpus": offer.cluster.n_gpus, "fits": offer.plan is not None}
         row |= {"mesh": None} | dict.fromkeys(["batch_size", "grad_accum", *_FIGURES], math.nan)
         if plan := offer.plan:
             accum, tokens = plan.settings.grad_accum, rates.tokens(plan) or math.nan
