@@ -199,13 +199,24 @@ def llama(keep_outputs=False):
 
 
 @pytest.mark.slow
+def test_a_diff_gives_chunking_as_one_change():
+    whole, in_chunks = (explorer.solve(llama(), h100s(8), recipe=recipe) for recipe in (Recipe(), CHUNKED))
+    for before, after in ((whole, in_chunks), (in_chunks, whole)):
+        diff = before.diff(after)
+        (change,) = (change for change in diff.changes if change.what == "compute")
+        assert set(change.modules) == {"lm_head", ""} and (change.after == "a chunked loss") == (after is in_chunks)
+        assert change.gain == pytest.approx(before.compute_time - after.compute_time, rel=0.05)
+        assert sum(change.gain for change in diff.changes) == pytest.approx(diff.gain)
+
+
+@pytest.mark.slow
 def test_the_search_chunks_where_memory_is_short(tmp_path):
     roomy, tight = (explorer.solve(llama(), h100s(8), memory_budget=budget) for budget in ("60GiB", "12GiB"))
     assert roomy.graph is llama() and tight.graph.unchunked is llama() and roomy.step_time < tight.step_time
     assert "a chunked loss" in headline_text(tight, ()) and "chunked" not in headline_text(roomy, ())
     assert least_memory(llama(), h100s(8)) < 0.5 * least_memory(llama(), h100s(8), recipe="fsdp", recompute="full")
     loaded = from_file(tight, tmp_path)
-    assert loaded.program == tight.program and "lm_head" in str(roomy.diff(loaded))
+    assert loaded.program == tight.program and "all logits at once → a chunked loss" in str(roomy.diff(loaded))
     assert explorer.solve(loaded.graph, h100s(8), **loaded.options).step_time == tight.step_time
     assert explorer.solve(loaded.graph, h100s(8), memory_budget="60GiB").step_time == roomy.step_time
     assert any(each.chosen for each in tight.explain(":chunked_loss").alternatives)

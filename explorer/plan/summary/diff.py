@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from explorer import deferred
 from explorer.errors import ExplorerError
 from explorer.frames import data_frame
+from explorer.graph.heads import Head, heads_of
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
@@ -137,10 +138,14 @@ def _by_module(plan: Plan, other: Plan) -> tuple[list[Change], float]:
     """The changes of layout, and the gain of the modules that have none."""
     before, after = choices(plan), choices(other)
     groups: dict[tuple[Aspect, str, str], dict[str, float]] = defaultdict(dict)
-    rest = 0.0
+    rest, of_loss = 0.0, _chunked_in_one(plan, other)
+    losses = ["a chunked loss" if each.graph.unchunked else "all logits at once" for each in (plan, other)]
     for module, aspect in before | after:
         old, new = before.get((module, aspect), _ABSENT), after.get((module, aspect), _ABSENT)
-        if (old.facts, old.text) == (new.facts, new.text):
+        if module in of_loss and aspect != "weights":
+            gains = groups["compute", losses[0], losses[1]]
+            gains[module] = gains.get(module, 0.0) + old.time - new.time
+        elif (old.facts, old.text) == (new.facts, new.text):
             rest += old.time - new.time
         else:
             texts = (old.text or "absent", new.text or "absent") if old.text != new.text else (_ALIKE[aspect],) * 2
@@ -150,6 +155,13 @@ def _by_module(plan: Plan, other: Plan) -> tuple[list[Change], float]:
         for (aspect, old, new), gains in groups.items()
     ]
     return changes, rest
+
+
+def _chunked_in_one(plan: Plan, other: Plan) -> set[str]:
+    """The modules of the heads and losses that only one plan chunks. Chunking moves a head's work into its loss."""
+    captured = [each.graph.unchunked for each in (plan, other) if each.graph.unchunked]
+    heads = heads_of(captured[0]) if len(captured) == 1 else ()
+    return {node.module for head in heads if isinstance(head, Head) for node in (head.matmul, head.pick)}
 
 
 # Where two choices differ only in what their words leave out.
