@@ -86,6 +86,7 @@ def test_experts_are_split_as_the_row_says(dp, cp, tp, ep, notes, of_one_expert)
     assert not parallel_runs.predicted(row)[-1]
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_csv_and_reads_no_measurement(tmp_path):
     rows = [SMALL | {"step_time_ms": time} for time in ("1", "99999")]
     rows += [SMALL | {"id": "a, b", "gpu": "abacus"}, SMALL | {"hidden": ""}, SMALL | {"tp": "3"}]
