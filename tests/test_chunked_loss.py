@@ -216,7 +216,8 @@ def test_the_search_chunks_where_memory_is_short(tmp_path):
     assert "a chunked loss" in headline_text(tight, ()) and "chunked" not in headline_text(roomy, ())
     assert least_memory(llama(), h100s(8)) < 0.5 * least_memory(llama(), h100s(8), recipe="fsdp", recompute="full")
     loaded = from_file(tight, tmp_path)
-    assert loaded.program == tight.program and "all logits at once → a chunked loss" in str(roomy.diff(loaded))
+    assert loaded.program == tight.program and "lm_head" in str(roomy.diff(loaded))
+    assert "all logits at once → a chunked loss" in str(roomy.diff(loaded))
     assert explorer.solve(loaded.graph, h100s(8), **loaded.options).step_time == tight.step_time
     assert explorer.solve(loaded.graph, h100s(8), memory_budget="60GiB").step_time == roomy.step_time
     assert any(each.chosen for each in tight.explain(":chunked_loss").alternatives)

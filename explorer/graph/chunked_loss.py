@@ -13,14 +13,14 @@ from explorer.graph import ops
 from explorer.graph.calls import operands_of
 from explorer.graph.editing import edited
 from explorer.graph.graph import Graph, Node, Value
-from explorer.graph.heads import Head, heads_of, logits_of
+from explorer.graph.heads import Head, chunkable_heads, logits_of
 from explorer.notes import Note
 
 
 @cached()
 def chunked(graph: Graph) -> Graph | None:
     """None if it has no such head."""
-    heads = [head for head in heads_of(graph) if isinstance(head, Head)]
+    heads = chunkable_heads(graph)
     return _Rewrite(graph, heads).result() if heads else None
 
 
@@ -35,7 +35,7 @@ def _without(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
 class _Rewrite:
     """New nodes stand where `pick` and its gradient stood. What moved the logits' tokens about now moves the labels."""
 
-    def __init__(self, graph: Graph, heads: list[Head]) -> None:
+    def __init__(self, graph: Graph, heads: tuple[Head, ...]) -> None:
         self.graph, self.names = graph, Counter(node.name for node in graph.nodes)
         self.instead: dict[int, list[Node]] = {}  # by the id of a node that goes
         self.replaced: dict[int, Value] = {}  # by the id of a value that goes

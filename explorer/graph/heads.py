@@ -77,6 +77,11 @@ def heads_of(graph: Graph) -> Iterator[Head | NotChunkable]:
 
 
 @cached()
+def chunkable_heads(graph: Graph) -> tuple[Head, ...]:
+    return tuple(head for head in heads_of(graph) if isinstance(head, Head))
+
+
+@cached()
 def logits_of(graph: Graph) -> Logits:
     heads = list(heads_of(graph))
     kept = [head for head in heads if isinstance(head, NotChunkable)]

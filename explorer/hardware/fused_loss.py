@@ -3,7 +3,7 @@
 from explorer.caches import cached
 from explorer.graph import Graph, ops
 from explorer.graph.dtypes import itemsize
-from explorer.graph.heads import Head, heads_of
+from explorer.graph.heads import chunkable_heads
 from explorer.hardware.fusion import Fused, fuse
 
 
@@ -15,7 +15,7 @@ def fused_loss(graph: Graph) -> tuple[dict[int, Fused], dict[int, float]]:
     """
     parts: dict[int, Fused] = {}
     shares, fused = {}, fuse(graph)
-    for head in (head for head in heads_of(graph) if isinstance(head, Head)):
+    for head in chunkable_heads(graph):
         nodes, logits = [*(node for node, _ in head.forward), *head.backward], head.matmul.value
         parts |= {node.id: fused[node.id] for node in nodes if node.id in fused}
         shares[logits.id] = 0.0

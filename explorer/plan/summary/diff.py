@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from explorer import deferred
 from explorer.errors import ExplorerError
 from explorer.frames import data_frame
-from explorer.graph.heads import Head, heads_of
+from explorer.graph.heads import chunkable_heads
 from explorer.plan.baseline import Baseline, Change
 from explorer.plan.plan import Plan
 from explorer.plan.summary.choices import Aspect, ModuleChoice, choices
@@ -160,8 +160,8 @@ def _by_module(plan: Plan, other: Plan) -> tuple[list[Change], float]:
 def _chunked_in_one(plan: Plan, other: Plan) -> set[str]:
     """The modules of the heads and losses that only one plan chunks. Chunking moves a head's work into its loss."""
     captured = [each.graph.unchunked for each in (plan, other) if each.graph.unchunked]
-    heads = heads_of(captured[0]) if len(captured) == 1 else ()
-    return {node.module for head in heads if isinstance(head, Head) for node in (head.matmul, head.pick)}
+    heads = chunkable_heads(captured[0]) if len(captured) == 1 else ()
+    return {node.module for head in heads for node in (head.matmul, head.pick)}
 
 
 # Where two choices differ only in what their words leave out.
